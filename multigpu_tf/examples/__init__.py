@@ -1,0 +1,1 @@
+"""Programs to run and to copy. Each uses only the public names of ``multigpu_tf``."""

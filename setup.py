@@ -1,0 +1,29 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+EXTRAS = {
+    "examples": ["scikit-learn", "matplotlib"],
+    "plot": ["matplotlib"],
+    "ray": ["ray[train]"],
+    "peers": ["ray[rllib]", "tf-keras"],
+    "rl": ["gymnasium", "ale-py", "ray[data,train]", "pyarrow", "matplotlib"],
+    "test": ["pytest", "pytest-timeout", "pytest-xdist"],
+}
+EXTRAS["dev"] = sorted(
+    {name for names in EXTRAS.values() for name in names}
+    | {"build", "docutils", "mypy", "pandas", "ruff", "tensorboard"}
+)
+
+setup(
+    name="multigpu_tf",
+    version="0.1.0",
+    description="Exact, fast data-parallel training for TensorFlow graph mode",
+    long_description=Path(__file__).with_name("README.rst").read_text(encoding="utf-8"),
+    long_description_content_type="text/x-rst",
+    packages=find_packages(include=["multigpu_tf", "multigpu_tf.*"]),
+    package_data={"multigpu_tf": ["py.typed"]},
+    python_requires=">=3.7",
+    install_requires=["tensorflow>=1.15", "numpy", "tqdm"],
+    extras_require=EXTRAS,
+)
