@@ -1,0 +1,1 @@
+"""The benchmark: run ``python -m multigpu_tf.benchmark --help``. It has no Python API."""

@@ -1,0 +1,171 @@
+"""``python -m multigpu_tf.benchmark``. This process only directs; TensorFlow runs in others."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, Sequence
+
+from . import _flags, _lineup, _report, _scaling, _traces
+from ._check_plan import run_check
+from ._processes import Failed, run_apart
+from ._race import Race, verdict
+from ._workloads import Workload
+
+FORMAT_VERSION = 1
+
+
+class _UsageError(Exception):
+    """The flags ask for what cannot be done here."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 1 if anything failed, though not if it was skipped."""
+    parser = _flags.make_parser()
+    flags = _flags.parse(parser, argv)
+    # Each of many processes would print TensorFlow's start-up notes. Errors still arrive, raised.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    try:
+        if flags.explain is not None:
+            results, failures = _explain(flags.explain), []
+        else:
+            results, failures = _checks(flags) if flags.checks else _races(flags)
+    except _UsageError as error:
+        parser.error(str(error))
+    except Failed as error:
+        print(f"The benchmark could not start: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    if flags.json:
+        text = json.dumps({"version": FORMAT_VERSION, **results}, indent=1)
+        Path(flags.json).write_text(text + "\n", encoding="utf-8")
+        print(f"Results: {flags.json}")
+    if flags.plot:
+        _scaling.plot(results["scaling"], flags.plot)
+        print(f"Plot: {flags.plot}")
+    for failure in failures:
+        print(f"Failed: {failure}", file=sys.stderr)
+    return 1 if failures else 0
+
+
+def _explain(path: str) -> dict[str, Any]:
+    try:
+        trace = _traces.summarize(path)
+    except ValueError as error:
+        raise _UsageError(error) from error
+    reading = _traces.findings(trace)
+    print(_report.traces_text(path, {len(trace["tower_us"]): trace}, reading))
+    return {"trace": trace, "reading": reading}
+
+
+def _checks(flags: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
+    machine = _machine(flags)
+    tower_counts = flags.devices or _tower_counts(flags, machine)[-1:]
+    checks = {}
+    for name in flags.checks:
+        checks[name] = run_check(name, tower_counts, flags.feed, flags.timeout)
+        print(_report.check_text(name, checks[name]), flush=True)
+    failures = [name for name, check in checks.items() if check["status"] == "failed"]
+    return {"machine": machine, "checks": checks}, failures
+
+
+def _races(flags: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
+    workloads = [Workload.named(model, flags.width, flags.batch_size) for model in flags.model]
+    _check_batches(workloads, max(flags.devices or [1]) * flags.workers)
+    machine = _machine(flags)
+    tower_counts = _tower_counts(flags, machine)
+    _check_batches(workloads, tower_counts[-1] * flags.workers)
+    entries = _lineup.our_entries(flags.feed, flags.method, flags.workers, flags.jit or flags.peers)
+    entries += _lineup.peer_entries(flags.peers, flags.workers, flags.peer_threads == "tuned")
+    traced = _lineup.trainer(_lineup.main_feed(flags.feed), flags.method, flags.workers)
+
+    rows, failures = [], []
+    for workload in workloads:
+        for towers in tower_counts:
+            race = Race(workload, towers, flags.workers, flags.rounds, flags.seconds, flags.timeout)
+            row = _row(race, race.run(entries), machine)
+            print(_report.row_text(row), flush=True)
+            label = f"{workload.model}, --devices {towers}"
+            failures += [
+                f"{r['name']} on {label}" for r in row["runners"] if r["status"] == "failed"
+            ]
+            try:
+                row["trace"] = _trace(race, traced, flags.timeline)
+            except (Failed, OSError, ValueError) as error:
+                failures.append(f"the trace of {label}: {error}")
+            rows.append(row)
+
+    scaling = _scaling.scaling(rows, traced.name)
+    for report in scaling:
+        print(_report.scaling_text(report, rows))
+    if flags.peers or flags.workers > 1:
+        print(_report.verdicts_text(rows))
+    timeline = flags.timeline if any(row["trace"] for row in rows) else None
+    if timeline:
+        print(f"\nTimeline: {timeline} (open it in chrome://tracing or Perfetto)")
+    settings = {name: getattr(flags, name) for name in ("rounds", "seconds", "peer_threads")}
+    results = {"machine": machine, "settings": settings, "rows": rows, "scaling": scaling}
+    return {**results, "timeline": timeline}, failures
+
+
+def _row(race: Race, runners: list[dict[str, Any]], machine: dict[str, Any]) -> dict[str, Any]:
+    workload = race.workload
+    # Logical CPU devices share the cores on which the rate was measured; GPUs add up.
+    flops = machine["matmul_flops"] * (race.towers * race.workers if machine["gpus"] else 1)
+    return {
+        "model": workload.model,
+        "width": workload.width,
+        "batch_size": workload.batch_size,
+        "epoch_rows": workload.rows,
+        "towers": race.towers,
+        "workers": race.workers,
+        "flops_per_example": workload.flops_per_example(),
+        "limit": flops / workload.flops_per_example(),
+        "runners": runners,
+        "verdict": verdict(runners),
+        "trace": None,
+    }
+
+
+def _trace(race: Race, entry: _lineup.Entry, timeline: str) -> dict[str, Any]:
+    # Through a new file, so that an older timeline can never pass for this row's.
+    with tempfile.TemporaryDirectory() as directory:
+        path = os.path.join(directory, "timeline.json")
+        race.trace(entry, path)
+        summary = _traces.summarize(path)
+        shutil.copyfile(path, timeline)
+    return summary
+
+
+def _machine(flags: argparse.Namespace) -> dict[str, Any]:
+    machine = run_apart("_machine.describe", flags.timeout)
+    needed = max(flags.devices or [1]) * flags.workers
+    if 0 < machine["gpus"] < needed:
+        raise _UsageError(f"this needs {needed} GPUs, and the machine has {machine['gpus']}")
+    print(_report.machine_text(machine), flush=True)
+    return machine
+
+
+def _tower_counts(flags: argparse.Namespace, machine: dict[str, Any]) -> list[int]:
+    if flags.devices:
+        return flags.devices
+    return [1] if flags.workers > 1 else sorted({1, machine["gpus"] or 2})
+
+
+def _check_batches(workloads: Sequence[Workload], towers: int) -> None:
+    for workload in workloads:
+        if workload.batch_size < towers:
+            raise _UsageError(
+                f"a batch of {workload.batch_size} leaves some of {towers} towers without a row; "
+                "raise --batch-size or lower --devices"
+            )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,36 @@
+"""Which side measurements there are, and the cases of each."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+from ._processes import Failed, Skipped, run_apart
+
+CHECKS = {
+    "staging": "the share of a producer's wait that staging hides, when it sleeps a step's time",
+    "fit-cost": "what a call of fit costs beyond its epochs",
+    "graph": "the time and the ops that building a Trainer takes",
+    "rows": "the time per row, at ten times the rows",
+    "memory": "peak resident memory, the caller's arrays included, over the size of the data",
+    "long-run": "resident memory and the graph's ops over 100,000 steps",
+}
+
+GRAPH_SIZES = [(2, 50), (8, 50), (8, 500)]  # Towers, variables.
+
+
+def run_check(
+    name: str, tower_counts: Sequence[int], feeds: Sequence[str], timeout: float
+) -> dict[str, Any]:
+    cases: list[dict[str, Any]]
+    if name == "graph":
+        cases = [{"towers": towers, "variables": variables} for towers, variables in GRAPH_SIZES]
+    elif name == "staging":
+        cases = [{"towers": towers} for towers in tower_counts]
+    else:
+        cases = [{"towers": towers, "feed": feed} for feed in feeds for towers in tower_counts]
+    target = f"_checks.{name.replace('-', '_')}"
+    try:
+        measured = [run_apart(target, timeout, **case) for case in cases]
+    except (Failed, Skipped) as problem:
+        return {"status": problem.status, "about": CHECKS[name], "reason": str(problem)}
+    return {"status": "ok", "about": CHECKS[name], "cases": measured}

@@ -1,0 +1,178 @@
+"""Side measurements. Each runs in a new process and returns one line of its table."""
+
+from __future__ import annotations
+
+import dataclasses
+import statistics
+import time
+from pathlib import Path
+from typing import Any, Callable, Iterator
+
+import numpy as np
+import tensorflow as tf
+
+import multigpu_tf as mg
+
+from ._ours import Fit, StagedSteps
+from ._processes import Skipped
+from ._runner import adam, v1
+from ._workloads import Workload
+
+MEGABYTE = 1e6
+
+
+def staging(towers: int, steps: int = 100, rounds: int = 5) -> dict[str, Any]:
+    runner = StagedSteps(Workload.named("mlp"), towers, "auto")
+    batches = mg.split(runner.data, runner.workload.steps)
+
+    def seconds_per_step(sleep: float) -> tuple[float, float]:
+        """A step's time, and how long the producer really slept for it."""
+        sleeps = []
+
+        def produce() -> Iterator[dict[str, np.ndarray]]:
+            for index in range(steps + 1):
+                if sleep:
+                    sleeps.append(_seconds(lambda: time.sleep(sleep)))
+                yield batches[index % len(batches)]
+
+        # The clock starts after the first step, whose wait nothing could hide.
+        ends = [
+            time.perf_counter() for _ in runner.feed.steps(runner.sess, runner.fetches, produce)
+        ]
+        return (ends[-1] - ends[0]) / steps, statistics.mean(sleeps or [0.0])
+
+    seconds_per_step(0)
+    samples = []
+    for _ in range(rounds):
+        alone, _ = seconds_per_step(0)
+        together, sleep = seconds_per_step(alone)
+        samples.append((alone, sleep, together, (alone + sleep - together) / sleep))
+    alone, sleep, together, hidden = map(statistics.median, zip(*samples))
+    return {
+        "towers": towers,
+        "step_ms": 1e3 * alone,
+        "sleep_ms": 1e3 * sleep,
+        "step_with_sleep_ms": 1e3 * together,
+        "share_hidden": hidden,
+    }
+
+
+def fit_cost(towers: int, feed: str, rounds: int = 30) -> dict[str, Any]:
+    workload = Workload.named("policy", steps=32)
+    runner = Fit(workload, towers, feed=feed)
+    runner.train(5)
+    samples = [
+        (_seconds(lambda: runner.train(1, max_steps=1)), runner.timed(1), runner.timed(5))
+        for _ in range(rounds)
+    ]
+    one_step, one_epoch, five_epochs = map(statistics.median, zip(*samples))
+    further_epoch = (five_epochs - one_epoch) / 4
+    return {
+        "feed": feed,
+        "towers": towers,
+        "rows": workload.rows,
+        "one_step_call_ms": 1e3 * one_step,
+        "one_epoch_call_ms": 1e3 * one_epoch,
+        "further_epoch_ms": 1e3 * further_epoch,
+        "fixed_ms": 1e3 * (one_epoch - further_epoch),
+    }
+
+
+def graph(towers: int, variables: int) -> dict[str, Any]:
+    def build(towers: int, variables: int) -> tuple[float, int]:
+        def tower(shard: dict[str, Any]) -> Any:
+            x = shard["x"]
+            for index in range(variables):
+                x = tf.matmul(x, v1.get_variable(f"layer_{index}", [4, 4]))
+            return tf.reduce_mean(x)
+
+        example = {"x": np.zeros((1, 4), np.float32)}
+        # Named devices need not exist while a graph is built.
+        devices = [f"/gpu:{index}" for index in range(towers)]
+        with tf.Graph().as_default() as built:
+            seconds = _seconds(lambda: mg.Trainer(tower, adam(), example, 64, devices))
+        return seconds, len(built.get_operations())
+
+    build(2, 2)  # Pays for the imports that TensorFlow puts off.
+    seconds, ops = build(towers, variables)
+    return {
+        "towers": towers,
+        "variables": variables,
+        "seconds": seconds,
+        "ops": ops,
+        "ms_per_tower_variable": 1e3 * seconds / (towers * variables),
+        "ops_per_tower_variable": ops / (towers * variables),
+    }
+
+
+def rows(towers: int, feed: str, steps: int = 400, rounds: int = 3) -> dict[str, Any]:
+    small = Workload.named("policy", steps=steps)
+    runner = Fit(small, towers, feed=feed)
+    few, many = runner.data, dataclasses.replace(small, steps=10 * steps).data()
+
+    def seconds_per_row(data: dict[str, np.ndarray], epochs: int) -> float:
+        runner.data = data
+        return runner.timed(epochs) / (epochs * len(data["y"]))
+
+    runner.train(1)
+    # Both sizes take the same number of steps, so the cost of a call weighs the same in each.
+    samples = [(seconds_per_row(few, 10), seconds_per_row(many, 1)) for _ in range(rounds)]
+    on_few, on_many = map(statistics.median, zip(*samples))
+    return {
+        "feed": feed,
+        "towers": towers,
+        "rows": small.rows,
+        "us_per_row": 1e6 * on_few,
+        "us_per_row_at_10x": 1e6 * on_many,
+        "ratio": statistics.median(many / few for few, many in samples),
+    }
+
+
+def memory(towers: int, feed: str, steps: int = 512) -> dict[str, Any]:
+    small = Workload.named("mlp", width=16, steps=2)
+    runner = Fit(small, towers, feed=feed)
+    runner.train(2)
+    before = _process_bytes("VmRSS")
+    runner.data = dataclasses.replace(small, steps=steps).data()
+    size = sum(column.nbytes for column in runner.data.values())
+    for _ in range(2):  # The second call would show a copy that the first left behind.
+        runner.train(2)
+    growth = _process_bytes("VmHWM") - before
+    return {
+        "feed": feed,
+        "towers": towers,
+        "data_mb": size / MEGABYTE,
+        "peak_growth_mb": growth / MEGABYTE,
+        "ratio": growth / size,
+    }
+
+
+def long_run(towers: int, feed: str, epochs: int = 100, steps: int = 1000) -> dict[str, Any]:
+    runner = Fit(Workload.named("policy", steps=steps), towers, feed=feed)
+    resident = []
+    ops_before = len(runner.sess.graph.get_operations())
+    runner.train(epochs, on_epoch=lambda _: resident.append(_process_bytes("VmRSS")))
+    return {
+        "feed": feed,
+        "towers": towers,
+        "steps": len(resident) * steps,
+        "mb_at_a_tenth": resident[epochs // 10] / MEGABYTE,
+        "mb_at_half": resident[epochs // 2] / MEGABYTE,
+        "mb_at_end": resident[-1] / MEGABYTE,
+        "ops_before": ops_before,
+        "ops_after": len(runner.sess.graph.get_operations()),
+    }
+
+
+def _seconds(work: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def _process_bytes(field: str) -> int:
+    status = Path("/proc/self/status")
+    for line in status.read_text().splitlines() if status.exists() else []:
+        if line.startswith(f"{field}:"):
+            return 1024 * int(line.split()[1])
+    raise Skipped(f"this system has no {field} in {status}")

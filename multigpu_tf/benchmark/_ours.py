@@ -1,0 +1,81 @@
+"""This library's runners, written as a user would write them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Callable
+
+import tensorflow as tf
+
+import multigpu_tf as mg
+
+from ._runner import SessionRunner, adam, get_variables, row_losses, v1
+from ._workloads import Workload
+
+
+def tower_fn(workload: Workload) -> Callable[[dict[str, Any]], Any]:
+    def tower(shard: dict[str, Any]) -> Any:
+        variables = get_variables(workload)
+        return tf.reduce_mean(row_losses(workload.model, variables, shard["x"], shard["y"]))
+
+    return tower
+
+
+class StagedSteps(SessionRunner):
+    """The user's own loop: ``StagedFeed.steps`` and ``Towers``, one step for each call."""
+
+    def __init__(self, workload: Workload, towers: int, method: str = "concat") -> None:
+        super().__init__(workload)
+        self.data = workload.data()
+        with tf.Graph().as_default():
+            self.feed = mg.StagedFeed(self.data, workload.batch_size, towers)
+            replicas = mg.Towers(tower_fn(workload), self.feed)
+            step = adam().apply_gradients(replicas.gradients(method=method))
+            self.fetches = [replicas.outputs["loss"], step]
+            self.start(v1.Session(config=mg.session_config(towers)))
+
+    def train(self, epochs: int) -> None:
+        for loss, _ in self.feed.steps(self.sess, self.fetches, self.data, epochs=epochs):
+            if not math.isfinite(loss):
+                raise FloatingPointError(f"the loss is {loss}")
+
+
+class Fit(SessionRunner):
+    """``Trainer.fit``, which reshuffles and checks every step. ``options`` go to ``Trainer``."""
+
+    def __init__(self, workload: Workload, towers: int, **options: Any) -> None:
+        super().__init__(workload)
+        self.data = workload.data()
+        with tf.Graph().as_default():
+            self.trainer = mg.Trainer(
+                tower_fn(workload), adam(), self.data, workload.batch_size, towers, **options
+            )
+            self.start(v1.Session(config=mg.session_config(towers)))
+
+    def train(self, epochs: int, **options: Any) -> None:
+        self.trainer.fit(self.sess, self.data, epochs, progress=False, **options)
+
+    def trace(self, path: str) -> None:
+        self.train(2)
+        self.train(2, timeline=path)
+
+
+class GroupFit(Fit):
+    """``Trainer(group=...)`` as one of several processes on this machine."""
+
+    def __init__(
+        self, workload: Workload, towers: int, rank: int, addresses: list[str], **options: Any
+    ) -> None:
+        from multigpu_tf import distributed
+
+        SessionRunner.__init__(self, workload)
+        size = len(addresses)
+        group = self.resources.enter_context(
+            distributed.join(address=addresses[0], rank=rank, size=size, devices=towers)
+        )
+        self.data = workload.shard_data(size)[rank]
+        with tf.Graph().as_default():
+            self.trainer = mg.Trainer(
+                tower_fn(workload), adam(), self.data, workload.batch_size, group=group, **options
+            )
+            self.start(group.session())

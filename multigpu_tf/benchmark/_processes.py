@@ -1,0 +1,168 @@
+"""Objects that live in processes of their own.
+
+TensorFlow fixes its thread pools and logical devices once in a process, so runners that shared
+one would all get the settings of the first.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import logging
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import socket
+import time
+import traceback
+import warnings
+from typing import Any
+
+CLOSE_SECONDS = 10
+
+
+class Skipped(Exception):
+    """This cannot run here; the message says why."""
+
+    status = "skipped"
+
+
+class Failed(Exception):
+    """A process raised, died or gave no answer in time."""
+
+    status = "failed"
+
+
+class Remote:
+    """Builds ``target(**arguments)`` in one new process for each dict of arguments.
+
+    ``target`` is ``"module.name"`` within this package, so that the caller need not import
+    TensorFlow. The processes start at once; ``wait`` gives what they built a chance to fail.
+    """
+
+    def __init__(self, target: str, arguments: list[dict[str, Any]], timeout: float) -> None:
+        self.timeout = timeout
+        self._processes = []
+        self._pipes = []
+        self._busy = True
+        context = _context()
+        for own_arguments in arguments:
+            ours, theirs = context.Pipe()
+            process = context.Process(
+                target=_serve, args=(theirs, target, own_arguments), daemon=True
+            )
+            process.start()
+            theirs.close()
+            self._processes.append(process)
+            self._pipes.append(ours)
+
+    def send(self, method: str, *arguments: Any) -> None:
+        """Starts a method in every process."""
+        self._busy = True
+        for pipe in self._pipes:
+            with contextlib.suppress(OSError):  # A dead process is reported by wait.
+                pipe.send((method, arguments))
+
+    def wait(self) -> list[Any]:
+        """Each process's result of what it was last asked to do."""
+        deadline = time.monotonic() + self.timeout
+        results: dict[int, Any] = {}
+        while len(results) < len(self._pipes):
+            waiting = [pipe for rank, pipe in enumerate(self._pipes) if rank not in results]
+            ready = multiprocessing.connection.wait(waiting, max(deadline - time.monotonic(), 0))
+            if not ready:
+                raise Failed(f"no answer in {self.timeout:g} seconds (see --timeout)")
+            rank = self._pipes.index(ready[0])
+            results[rank] = self._receive(rank)
+        self._busy = False
+        return [results[rank] for rank in sorted(results)]
+
+    def call(self, method: str, *arguments: Any) -> list[Any]:
+        self.send(method, *arguments)
+        return self.wait()
+
+    def close(self) -> None:
+        """Ends the processes. Idle ones may first release what they hold."""
+        if not self._busy:
+            self.timeout = CLOSE_SECONDS
+            with contextlib.suppress(Failed):
+                self.call("close")
+        for process, pipe in zip(self._processes, self._pipes):
+            process.kill()
+            process.join(CLOSE_SECONDS)
+            pipe.close()
+        self._processes, self._pipes = [], []
+
+    def _receive(self, rank: int) -> Any:
+        try:
+            error, result = self._pipes[rank].recv()
+        except (EOFError, OSError):
+            process = self._processes[rank]
+            process.join(CLOSE_SECONDS)
+            raise Failed(f"its process died with exit code {process.exitcode}") from None
+        if error:
+            raise error
+        return result
+
+
+def run_apart(target: str, timeout: float, **arguments: Any) -> Any:
+    """The result of a function of this package, called in a new process."""
+    arguments = {"target": target, "arguments": arguments}
+    with contextlib.closing(Remote("_processes._Call", [arguments], timeout)) as remote:
+        remote.wait()
+        return remote.call("run")[0]
+
+
+def free_addresses(count: int) -> list[str]:
+    """Distinct loopback addresses that nothing listens on."""
+    with contextlib.ExitStack() as stack:
+        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for one in sockets:
+            one.bind(("127.0.0.1", 0))
+        return [f"127.0.0.1:{one.getsockname()[1]}" for one in sockets]
+
+
+class _Call:
+    def __init__(self, target: str, arguments: dict[str, Any]) -> None:
+        self.function = _find(target)
+        self.arguments = arguments
+
+    def run(self) -> Any:
+        return self.function(**self.arguments)
+
+    def close(self) -> None:
+        pass
+
+
+def _context() -> Any:
+    if "forkserver" not in multiprocessing.get_all_start_methods():
+        return multiprocessing.get_context("spawn")
+    # The server imports TensorFlow once and runs nothing, so its children start in milliseconds
+    # and are still free to choose their threads and devices.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tensorflow"])
+    return context
+
+
+def _find(target: str) -> Any:
+    module, name = target.split(".")
+    return getattr(importlib.import_module(f"{__package__}.{module}"), name)
+
+
+def _serve(pipe: Any, target: str, arguments: dict[str, Any]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C the parent ends us.
+    os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"  # The runners share the GPUs' memory.
+    warnings.filterwarnings("ignore", "No GPU")  # The report says so, once.
+    logging.getLogger("tensorflow").addFilter(lambda record: record.levelno >= logging.ERROR)
+    try:
+        served = _find(target)(**arguments)
+        pipe.send((None, None))
+        while True:
+            method, values = pipe.recv()
+            pipe.send((None, getattr(served, method)(*values)))
+    except Skipped as reason:
+        pipe.send((reason, None))
+    except Exception:
+        with contextlib.suppress(OSError):  # The parent may be what went away.
+            pipe.send((Failed(traceback.format_exc().strip()), None))

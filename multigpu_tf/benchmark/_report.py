@@ -1,0 +1,152 @@
+"""The results as text."""
+
+from __future__ import annotations
+
+import textwrap
+from typing import Any, Sequence
+
+from ._race import ratio
+from ._traces import PHASES
+
+
+def machine_text(machine: dict[str, Any]) -> str:
+    devices = (
+        f"{_count(machine['gpus'], 'GPU')}; one multiplies"
+        if machine["gpus"]
+        else "No GPU: towers are logical CPU devices. The cores together multiply"
+    )
+    return (
+        f"{machine['processor']}, {_count(machine['cores'], 'core')}; "
+        f"TensorFlow {machine['tensorflow']}, Python {machine['python']}\n"
+        f"{devices} matrices at {machine['matmul_flops'] / 1e9:,.0f} GFLOP/s."
+    )
+
+
+def row_text(row: dict[str, Any]) -> str:
+    finished = [runner for runner in row["runners"] if runner["status"] == "ok"]
+    baseline = next((runner for runner in finished if not runner["ours"]), None)
+    versus = f"vs {baseline['name']}" if baseline else ""
+    cells = [["runner", "examples/sec", "min", "max", "of limit", versus, "loss", "setup"]]
+    for runner in finished:
+        cells.append(
+            [
+                runner["name"],
+                f"{runner['examples_per_second']:,.0f}",
+                f"{min(runner['rounds']):,.0f}",
+                f"{max(runner['rounds']):,.0f}",
+                f"{runner['examples_per_second'] / row['limit']:.0%}",
+                f"{ratio(runner, baseline):.2f}" if baseline else "",
+                f"{runner['loss_before']:.2f} -> {runner['loss_after']:.2f}",
+                _setup_text(runner["setup"]),
+            ]
+        )
+    workers = f" on each of {row['workers']} workers" if row["workers"] > 1 else ""
+    lines = [
+        f"\n{row['model']} (width {row['width']}, global batch {row['batch_size']}), "
+        f"{_count(row['towers'], 'tower')}{workers}; limit {row['limit']:,.0f} examples/sec",
+        _table(cells, left=(0, 7)),
+    ]
+    lines += [
+        textwrap.indent(f"{runner['name']}: {runner['status']}: {runner['reason']}", "  ")
+        for runner in row["runners"]
+        if runner["status"] != "ok"
+    ]
+    return "\n".join(lines)
+
+
+def verdicts_text(rows: Sequence[dict[str, Any]]) -> str:
+    cells = [["model", "towers", "ratio", "ours", "fastest peer"]]
+    for row in rows:
+        best = row["verdict"]
+        verdict = [f"{best['ratio']:.2f}", best["ours"], best["peer"]] if best else ["-"] * 3
+        cells.append([row["model"], str(row["towers"]), *verdict])
+    title = "\nOur best over the fastest peer (median of the rounds' ratios)\n"
+    return title + _table(cells, left=(0, 3, 4))
+
+
+def scaling_text(report: dict[str, Any], rows: Sequence[dict[str, Any]]) -> str:
+    rows = [row for row in rows if row["model"] == report["model"]]
+    lines = []
+    if len(rows) > 1:
+        cells = [["runner", *(_count(row["towers"], "tower") for row in rows)]]
+        for name, curve in report["curves"].items():
+            points = {
+                point["towers"]: f"{point['examples_per_second']:,.0f} ({point['efficiency']:4.0%})"
+                for point in curve
+            }
+            cells.append([name, *(points.get(row["towers"], "-") for row in rows)])
+        lines += [f"\nScaling of {report['model']}: examples/sec (efficiency)", _table(cells)]
+    traces = {row["towers"]: row["trace"] for row in rows if row["trace"]}
+    if traces:
+        lines.append(traces_text(report["model"], traces, report["reading"]))
+    return "\n".join(lines)
+
+
+def traces_text(title: str, traces: dict[int, dict[str, Any]], reading: Sequence[str]) -> str:
+    """Every trace's shares, by tower count, then the details of the one with most towers."""
+    phases = [["", *PHASES, "step us", "ops", "transfers", "bytes"]]
+    for towers, trace in traces.items():
+        shares = [f"{trace['shares'][phase]:.0%}" for phase in PHASES]
+        counts = [f"{trace[key]:,.0f}" for key in ("step_us", "ops", "transfers", "bytes")]
+        phases.append([_count(towers, "tower"), *shares, *counts])
+    label, trace = _count(max(traces), "tower"), traces[max(traces)]
+    slowest = [
+        [f"{op['duration_us']:,.0f} us", op["op"], op["phase"], op["device"], op["name"]]
+        for op in trace["slowest"]
+    ]
+    routes = [
+        [f"{route['bytes']:,}", f"{route['source']} -> {route['destination']}"]
+        for route in trace["routes"]
+    ]
+    lines = [
+        f"\nOne traced step of {title}: shares of op time, and what crosses devices",
+        _table(phases),
+        f"\nSlowest ops with {label}",
+        _table(slowest, left=(1, 2, 3, 4)),
+    ]
+    if routes:
+        lines += [f"\nBytes between devices with {label}", _table(routes, left=(1,))]
+    lines.append("\nReading")
+    lines += [
+        textwrap.fill(line, 100, initial_indent="  - ", subsequent_indent="    ")
+        for line in reading
+    ]
+    return "\n".join(lines)
+
+
+def check_text(name: str, check: dict[str, Any]) -> str:
+    if check["status"] != "ok":
+        return f"\n{name}: {check['status']}: {check['reason']}"
+    cases = check["cases"]
+    cells = [[key.replace("_", " ") for key in cases[0]]]
+    cells += [[_value_text(value) for value in case.values()] for case in cases]
+    return f"\n{name}: {check['about']}\n{_table(cells)}"
+
+
+def _value_text(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.3f}"
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def _setup_text(setup: dict[str, Any]) -> str:
+    if "method" in setup:
+        return f"method {setup['method']}"
+    return "threads {},{}".format(*setup["threads"])
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _table(cells: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> str:
+    """Aligned columns; those in ``left`` hold words."""
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    lines = []
+    for line in cells:
+        padded = [
+            cell.ljust(width) if index in left else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(line, widths))
+        ]
+        lines.append(("  " + "  ".join(padded)).rstrip())
+    return "\n".join(lines)

@@ -1,0 +1,49 @@
+"""The side measurements at small sizes. Times are checked for sense, never against a target."""
+
+import sys
+
+import pytest
+
+from multigpu_tf.benchmark._processes import run_apart
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def check(name, **arguments):
+    return run_apart(f"_checks.{name}", 200, **arguments)
+
+
+def test_the_producer_sleeps_at_least_a_steps_time():
+    line = check("staging", towers=2, steps=4, rounds=1)
+    assert line["sleep_ms"] >= line["step_ms"] > 0
+    exposed = line["step_with_sleep_ms"] - line["step_ms"]
+    assert line["share_hidden"] == pytest.approx(1 - exposed / line["sleep_ms"])
+
+
+def test_the_graph_check_counts_ops_that_grow_with_towers_and_variables():
+    small, more_towers, more_variables = (
+        check("graph", towers=towers, variables=variables)["ops"]
+        for towers, variables in [(2, 2), (4, 2), (2, 4)]
+    )
+    assert small < more_towers
+    assert small < more_variables
+
+
+def test_the_rows_check_compares_the_larger_data_with_the_smaller():
+    line = check("rows", towers=2, feed="resident", steps=3, rounds=1)
+    assert line["rows"] == 3 * 128
+    assert line["ratio"] == pytest.approx(line["us_per_row_at_10x"] / line["us_per_row"])
+
+
+@linux_only
+def test_the_memory_check_sees_the_callers_own_copy():
+    line = check("memory", towers=2, feed="staged", steps=128)
+    assert line["data_mb"] == pytest.approx(128 * 256 * 785 * 4 / 1e6)
+    assert 0.9 < line["ratio"] < 1.9
+
+
+@linux_only
+def test_a_long_run_adds_no_op():
+    line = check("long_run", towers=2, feed="resident", epochs=10, steps=5)
+    assert line["steps"] == 50
+    assert line["ops_after"] == line["ops_before"] > 0
