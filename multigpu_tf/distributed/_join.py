@@ -1,0 +1,105 @@
+"""Entering and leaving a group."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from typing import Any, Iterator
+
+from multigpu_tf import _devices
+from multigpu_tf._checks import positive_number
+from multigpu_tf._compat import tf
+from multigpu_tf.distributed._collectives import Team
+from multigpu_tf.distributed._environment import Place, find_place
+from multigpu_tf.distributed._group import Group
+from multigpu_tf.distributed._runtime import Runtime
+
+_current: Group | None = None
+
+
+def current() -> Group:
+    """The group of the enclosing ``join`` or ``launch``; outside any, a group of one."""
+    return _current or _alone(None, 0, threading.Event())
+
+
+def join(
+    devices: _devices.Devices = None,
+    timeout: float = 60,
+    *,
+    address: str | None = None,
+    rank: int | None = None,
+    size: int | None = None,
+) -> Any:
+    """Joins the other processes of a job, as a context manager or a decorator.
+
+    Without ``rank`` and ``size`` it reads ``TF_CONFIG``, or the variables of torchrun, Open MPI or
+    SLURM, in that order. With none of them the group is this process alone. Leaving the block
+    closes the group and its sessions.
+
+    Args:
+        devices: this rank's own: a count, a list of names, or None for an equal share of the
+            host's GPUs. The other ranks' GPUs are hidden from this process.
+        timeout: the longest wait, in seconds, for another rank: to join, or in any operation.
+        address: ``"host:port"``, where rank 0 listens for the others.
+        rank: this process's number, from 0.
+        size: the number of processes.
+
+    Raises:
+        RuntimeError: a rank did not join in time, or this process is in a group already.
+
+    Example:
+        >>> with join(devices=["/cpu:0"]) as group:
+        ...     group.allreduce(3, "sum")
+        3
+    """
+    if callable(devices):
+        raise TypeError("as a decorator, join needs its parentheses: @join()")
+    return _join_later(devices, positive_number("timeout", timeout), address, rank, size)
+
+
+@contextlib.contextmanager
+def _join_later(
+    devices: _devices.Devices,
+    timeout: float,
+    address: str | None,
+    rank: int | None,
+    size: int | None,
+) -> Iterator[Group]:
+    # A decorated function reads the environment when it is called, not when it is defined.
+    with join_at(find_place(address, rank, size), devices, timeout) as group:
+        yield group
+
+
+@contextlib.contextmanager
+def join_at(place: Place, devices: _devices.Devices, timeout: float) -> Iterator[Group]:
+    global _current
+    if _current is not None:
+        raise RuntimeError("this process is in a group already: use distributed.current()")
+    closed, runtime = threading.Event(), None
+    if place.size == 1 or place.address is None:
+        group = _alone(devices, place.local_rank or 0, closed)
+    else:
+        require_tensorflow_2()
+        runtime = Runtime(place, place.address, devices, timeout)
+        group = Group(runtime.world, runtime, runtime.devices, runtime.local_rank, closed)
+    _current, failure = group, None
+    try:
+        yield group
+    except BaseException as error:
+        if not (isinstance(error, SystemExit) and not error.code):
+            failure = error
+        raise
+    finally:
+        _current = None
+        closed.set()
+        if runtime:
+            runtime.close(failure)
+
+
+def require_tensorflow_2() -> None:
+    if tf.__version__.startswith("1."):
+        raise RuntimeError("a group of several processes needs TensorFlow 2")
+
+
+def _alone(devices: _devices.Devices, local_rank: int, closed: threading.Event) -> Group:
+    return Group(Team(range(1), 0), None, _devices.resolve(devices), local_rank, closed)

@@ -1,0 +1,222 @@
+"""One process's membership of a job: its server, its sessions, and how they start and end."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import re
+import threading
+import time
+import weakref
+from typing import Any, Callable, Hashable, Iterator
+
+import numpy as np
+
+from multigpu_tf import _devices
+from multigpu_tf._compat import Graph, tf
+from multigpu_tf.distributed import _gpus, _sockets
+from multigpu_tf.distributed._collectives import Team, task_of
+from multigpu_tf.distributed._environment import Address, Place
+from multigpu_tf.distributed._errors import GroupError, describe
+from multigpu_tf.distributed._host import HostGraph
+from multigpu_tf.distributed._links import Links
+from multigpu_tf.distributed._meeting import meet
+from multigpu_tf.distributed._monitor import Monitor
+from multigpu_tf.distributed._queue import OperationQueue
+from multigpu_tf.distributed._session import GroupSession
+
+# How long a collective has to fail by itself, before its session is closed under it.
+_ABORT_SECONDS = 2.0
+_COLLECTIVE_FAILURE = re.compile(
+    r"Collective ops is aborted by: (.*)|^(.*)\n\s*\[\[\S*node \S*Collective(?:Gather|Reduce)", re.M
+)
+CLOSED = "the group is closed: its join() block has ended"
+
+
+class Runtime:
+    def __init__(
+        self, place: Place, address: Address, devices: _devices.Devices, timeout: float
+    ) -> None:
+        self.world = Team(range(place.size), place.rank)
+        self._teams = {self.world.key: self.world}
+        self._sessions: weakref.WeakSet[GroupSession] = weakref.WeakSet()
+        self._sessions_lock = threading.Lock()
+        self._host_wait: dict[Hashable, range] = {}
+        self._servers: list[Address] = []
+        self._disconnecting = threading.Lock()
+        gpus_wanted = _gpus.gpus_wanted(devices)
+
+        self._links = Links(place, address, timeout)
+        try:
+            self._start_server(place, devices, gpus_wanted)
+            self._host = HostGraph(self._server.target, self._session_config(None), place.rank)
+            self._links.exchange("listening")
+        except BaseException as error:
+            self._links.send({"failed": f"rank {place.rank} could not join: {describe(error)}"})
+            self._disconnect()
+            self._links.close()
+            raise
+        self.queue = OperationQueue()
+        self._monitor = Monitor(self._links, timeout, self._waits, self._abort)
+        self._monitor.start()
+        try:
+            self.queue.submit(self._start_world).result()
+        except BaseException as error:
+            self.close(error)
+            raise
+
+    def _start_server(self, place: Place, devices: _devices.Devices, gpus: int | None) -> None:
+        with _sockets.reserved_port() as free_port:
+            port = place.own_address.port if place.own_address else free_port
+            layout = meet(self._links, place, port, gpus)
+            self.local_rank = layout.local_rank
+            visible = _gpus.claim(layout.gpus_wanted, layout.gpu_position)
+            self.devices = [self._full_name(name) for name in _devices.resolve(devices)]
+
+            # The server's settings override each session's, so it gets only those that it needs.
+            config = _devices.session_config(self.devices)
+            config.ClearField("allow_soft_placement")
+            config.gpu_options.visible_device_list = visible
+            if not visible:
+                config.device_count["GPU"] = 0
+            config.experimental.collective_group_leader = task_of(0)
+            # By default a message is cut into 4 KB strings.
+            config.experimental.recv_buf_max_chunk = -1
+            _sockets.bypass_proxy(layout.servers)
+            cluster = {"worker": [str(server) for server in layout.servers]}
+            try:
+                self._server = tf.distribute.Server(
+                    cluster, "worker", place.rank, config=config, start=False
+                )
+            except tf.errors.UnknownError as error:
+                raise GroupError(f"cannot start a server on port {port}: is it in use?") from error
+        self._servers = layout.servers
+        if layout.one_host:
+            _sockets.keep_to_loopback(port)
+        self._server.start()
+
+    def _full_name(self, device: str) -> str:
+        spec = _devices.parse(device)
+        return f"{task_of(self.world.rank)}/device:{spec.device_type}:{spec.device_index}"
+
+    def _start_world(self) -> None:
+        self.start_counting(self.world, self._monitor.rendezvous)
+
+    def start_counting(self, team: Team, barrier: Callable[[], Any]) -> None:
+        """Readies a new team. ``barrier`` waits for it and its siblings, by some other way."""
+        self._teams[team.key] = team
+        if team.rank != 0:
+            with self._waiting_for(range(1)):
+                self._host.start_counting(team)
+        with self._waiting_for(team.members):
+            barrier()
+        if team.rank == 0:
+            self._host.start_counting(team)
+
+    def run_on_host(self, team: Team, kind: str, values: np.ndarray) -> np.ndarray:
+        with self._waiting_for(team.members):
+            return self._host.run(team, kind, values)
+
+    @contextlib.contextmanager
+    def _waiting_for(self, members: range) -> Iterator[None]:
+        before, self._host_wait = self._host_wait, {object(): members}
+        try:
+            with self._explaining():
+                yield
+        finally:
+            self._host_wait = before
+
+    def session(self, graph: Graph | None, config: Any) -> GroupSession:
+        session = GroupSession(
+            self._server.target, graph, self._session_config(config), self._explaining
+        )
+        with self._sessions_lock:
+            self._sessions.add(session)
+        return session
+
+    def _session_config(self, given: Any) -> Any:
+        config = tf.ConfigProto(allow_soft_placement=True)
+        if given is not None:
+            config.MergeFrom(given)
+        # Ops without a device must land here, not on rank 0.
+        config.device_filters[:] = [task_of(self.world.rank)]
+        # Otherwise sessions on one server share the variables that have the same name.
+        config.isolate_session_state = True
+        return config
+
+    def _open_sessions(self) -> list[GroupSession]:
+        with self._sessions_lock:
+            return list(self._sessions)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """For callers that go round ``Session.run``."""
+        sessions = self._open_sessions()
+        with self._explaining(*sessions):
+            for session in sessions:
+                session.expose_waits()
+            yield
+
+    @contextlib.contextmanager
+    def _explaining(self, *sessions: GroupSession) -> Iterator[None]:
+        try:
+            yield
+        except tf.errors.OpError as error:
+            for session in sessions:
+                session.forget_waits()
+            cancelled = isinstance(error, tf.errors.CancelledError) and self._monitor.failure
+            symptom = _COLLECTIVE_FAILURE.search(error.message)
+            if cancelled or symptom:
+                reason = self._monitor.explain(symptom[1] or symptom[2] if symptom else "cancelled")
+                raise GroupError(reason) from error
+            raise
+        except RuntimeError as error:
+            if self._monitor.failure and "closed Session" in str(error):
+                raise GroupError(self._monitor.failure) from error
+            raise
+
+    def _waits(self) -> dict[Hashable, range]:
+        waits = dict(self._host_wait)
+        for session in self._open_sessions():
+            for ticket, key in session.waits().items():
+                waits[id(session), ticket] = self._teams.get(key, self.world).members
+        return waits
+
+    def _abort(self) -> None:
+        """Ends every collective, present and future. Variables survive where they can."""
+        self.queue.close(lambda: GroupError(self._monitor.failure))
+        self._disconnect()
+        threading.Thread(target=self._host.poison, daemon=True).start()
+        time.sleep(_ABORT_SECONDS)
+        for session in self._open_sessions():
+            if session.waits():
+                session.close()
+
+    def _disconnect(self) -> None:
+        # Once only: the ports may belong to the next group by the time of a second call.
+        with self._disconnecting:
+            servers, self._servers = self._servers, []
+            if servers:
+                links = [link.socket.fileno() for link in self._links.peers.values()]
+                _sockets.disconnect(servers[self.world.rank].port, servers, spare=links)
+
+    def close(self, error: BaseException | None) -> None:
+        try:
+            if error is None:
+                # Each is bounded by the timeout.
+                concurrent.futures.wait(self.queue.pending())
+            self._monitor.leave(None if error is None else describe(error))
+        finally:
+            self._monitor.stop()
+            self.queue.close(lambda: GroupError(CLOSED))
+            self._disconnect()
+            self._links.close()
+            # Closing waits for the session's runs, and a run may be stuck for good.
+            closing = threading.Thread(target=self._close_sessions, daemon=True)
+            closing.start()
+            closing.join(_ABORT_SECONDS)
+
+    def _close_sessions(self) -> None:
+        for session in self._open_sessions():
+            session.close()
+        self._host.close()
