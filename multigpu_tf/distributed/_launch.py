@@ -1,0 +1,179 @@
+"""Runs a function on the workers of Ray Train, each in one group."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import pickle
+import signal
+import tempfile
+import threading
+import traceback
+from typing import Any, Callable, Iterator, NamedTuple
+
+from multigpu_tf import _devices
+from multigpu_tf._checks import positive_number, whole_number
+from multigpu_tf.distributed import _gpus, _ray, _sockets
+from multigpu_tf.distributed._environment import LOOPBACK, Address, Place
+from multigpu_tf.distributed._errors import GroupError, name_ranks
+from multigpu_tf.distributed._group import Group
+from multigpu_tf.distributed._join import join_at, require_tensorflow_2
+
+# Ray Train gives up one attempt to place the workers after this long.
+_PLACEMENT_SECONDS = 60
+
+
+class _Report(NamedTuple):
+    """A worker's word to the caller. It travels as a plain tuple, which any process can read."""
+
+    # "start" opens an attempt; "echo" is an error that another rank's failure caused.
+    kind: str
+    rank: int
+    pickled: bytes = b""
+    trace: str = ""
+
+
+def launch(
+    work: Callable[[Group], Any],
+    workers: int = 1,
+    devices: _devices.Devices = None,
+    *,
+    address: str | None = None,
+    max_failures: int = 0,
+    timeout: float = 60,
+) -> list[Any]:
+    """Calls ``work(group)`` in ``workers`` processes that Ray Train places and restarts.
+
+    Args:
+        work: it and its result must be fit for ``cloudpickle``; build graphs inside it.
+        workers: the number of ranks.
+        devices: each worker's own: a count, a list of names, or None for an equal share of the
+            cluster's GPUs. GPUs are reserved if the cluster has any.
+        address: a Ray cluster, or ``"auto"``. By default the one this process is connected to, or
+            ``RAY_ADDRESS``, or else a local Ray that lasts for this call.
+        max_failures: how often all workers are started again after one fails. ``work`` then runs
+            from its first line, so let ``fit`` resume from a checkpoint.
+        timeout: the longest wait, in seconds, for another rank or for room on the cluster.
+
+    Returns:
+        What ``work`` returned, by rank.
+
+    Raises:
+        RuntimeError: a worker failed. The message has its rank and traceback, and ``__cause__`` is
+            the worker's own exception.
+    """
+    if not callable(work):
+        raise TypeError(f"work must be a function that takes the group, got {work!r}")
+    workers = whole_number("workers", workers)
+    max_failures = whole_number("max_failures", max_failures, 0)
+    timeout = positive_number("timeout", timeout)
+    wanted = _gpus.gpus_wanted(devices)
+    require_tensorflow_2()
+    ray = _ray.import_ray()
+    # Ray's TensorflowTrainer is this plus TF_USE_LEGACY_KERAS=1, which would change `tf.keras`.
+    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    with _ray.connected(address, workers) as local, contextlib.ExitStack() as cleanup:
+        node_gpus = [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]]
+        gpus = _ray.gpus_per_worker(node_gpus, wanted, workers, fixed=local)
+        # On this node, so that it outlives any worker's.
+        here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
+            ray.get_runtime_context().get_node_id(), soft=True
+        )
+        mailbox = ray.util.queue.Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
+        cleanup.callback(mailbox.shutdown, force=True)
+        cleanup.enter_context(_own_interrupt_handler())
+        directory = os.getcwd()
+        trainer = DataParallelTrainer(
+            lambda: _run_worker(work, devices, timeout, directory, mailbox),
+            scaling_config=ray.train.ScalingConfig(
+                num_workers=workers,
+                use_gpu=gpus > 0,
+                resources_per_worker={"CPU": 1, "GPU": gpus} if gpus else {"CPU": 1},
+            ),
+            run_config=ray.train.RunConfig(
+                # Ray Train's own records. It is given no checkpoint, so no other node writes here.
+                storage_path=cleanup.enter_context(tempfile.TemporaryDirectory()),
+                failure_config=ray.train.FailureConfig(
+                    max_failures=max_failures,
+                    controller_failure_limit=math.ceil(timeout / _PLACEMENT_SECONDS) - 1,
+                ),
+            ),
+        )
+        try:
+            trainer.fit()
+        except ray.train.TrainingFailedError as error:
+            failure, cause = _explain(error, _last_attempt(mailbox))
+            raise failure from cause
+        results = {report.rank: report.pickled for report in _last_attempt(mailbox)}
+        return [pickle.loads(results[rank]) for rank in range(workers)]
+
+
+def _run_worker(
+    work: Callable[[Group], Any],
+    devices: _devices.Devices,
+    timeout: float,
+    directory: str,
+    mailbox: Any,
+) -> None:
+    ray = _ray.import_ray()
+    context = ray.train.get_context()
+    rank, size = context.get_world_rank(), context.get_world_size()
+    # Ray Train has moved to a folder of its own, where a relative checkpoint_dir would be lost.
+    with contextlib.suppress(OSError):
+        os.chdir(directory)
+    if rank == 0:
+        mailbox.put(tuple(_Report("start", rank)))
+    with _sockets.reserved_port() as port, contextlib.ExitStack() as membership:
+        one_host = context.get_local_world_size() == size
+        host = LOOPBACK if one_host else ray.util.get_node_ip_address()
+        address = Address(*ray.train.collective.broadcast_from_rank_zero((host, port)))
+        place = Place(rank, size, context.get_local_rank(), address, owns_gpus=True)
+        try:
+            group = membership.enter_context(join_at(place, devices, timeout))
+            result = ray.cloudpickle.dumps(work(group))
+        except BaseException as error:
+            # Before leaving the group, as that makes the other ranks fail and Ray stop them all.
+            kind = "echo" if isinstance(error, GroupError) else "error"
+            pickled = b""
+            with contextlib.suppress(Exception):
+                pickled = ray.cloudpickle.dumps(error)
+            mailbox.put(tuple(_Report(kind, rank, pickled, traceback.format_exc())))
+            raise
+    mailbox.put(tuple(_Report("result", rank, result)))
+
+
+def _last_attempt(mailbox: Any) -> list[_Report]:
+    reports: list[_Report] = []
+    for fields in mailbox.get_nowait_batch(mailbox.qsize()):
+        report = _Report(*fields)
+        reports = [] if report.kind == "start" else [*reports, report]
+    return reports
+
+
+def _explain(error: Exception, reports: list[_Report]) -> tuple[RuntimeError, BaseException]:
+    """The error for the caller, and its cause: the first failure, not those that followed."""
+    errors = [report for report in reports if report.kind == "error"]
+    echoes = [report for report in reports if report.kind == "echo"]
+    dead = set(getattr(error, "worker_failures", ())) - {report.rank for report in echoes}
+    if not errors and dead:
+        return RuntimeError(f"{name_ranks(dead)} died. Ray says: {error}"), error
+    if not errors and not echoes:
+        return RuntimeError(f"Ray Train could not run the workers: {error}"), error
+    first = (errors or echoes)[0]
+    # Not every exception survives pickling.
+    with contextlib.suppress(Exception):
+        error = pickle.loads(first.pickled)
+    return RuntimeError(f"rank {first.rank} failed:\n{first.trace}"), error
+
+
+@contextlib.contextmanager
+def _own_interrupt_handler() -> Iterator[None]:
+    """Ray Train takes over Ctrl-C, and does not give it back."""
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, handler)
