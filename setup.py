@@ -7,7 +7,7 @@ EXTRAS = {
     "plot": ["matplotlib"],
     "ray": ["ray[train]"],
     "peers": ["ray[rllib]", "tf-keras"],
-    "rl": ["gymnasium", "ale-py", "ray[data,train]", "pyarrow", "matplotlib"],
+    "rl": ["gymnasium>=1.1", "ale-py", "ray[data,train]", "pyarrow", "matplotlib"],
     "test": ["pytest", "pytest-timeout", "pytest-xdist"],
 }
 EXTRAS["dev"] = sorted(

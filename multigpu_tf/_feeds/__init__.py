@@ -1,0 +1,1 @@
+"""Rows from the host to the towers."""

@@ -1,0 +1,67 @@
+"""Runs the same fetches again and again with little Python cost."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Hashable, Mapping, Sequence
+
+import numpy as np
+
+from multigpu_tf import _compat
+from multigpu_tf._compat import Session, Tensor, tf
+
+_CACHE_LIMIT = 64
+
+
+class Runner:
+    def __init__(self, sess: Session) -> None:
+        self.sess = sess
+        # Each entry keeps its fetches alive, so that the ids in its key stay theirs.
+        self._compiled: dict[Hashable, tuple[Callable[[Sequence[Any]], Any], Any]] = {}
+
+    def run(
+        self,
+        fetches: Any,
+        feeds: Sequence[Tensor] = (),
+        values: Sequence[Any] = (),
+        feed_dict: Mapping[Any, Any] | None = None,
+        **trace: Any,
+    ) -> Any:
+        """``feeds`` and ``values`` are ours and exact in dtype; ``feed_dict`` is the user's."""
+        extra = None if trace else _plain_arrays(feed_dict or {})
+        if extra is None or not _compat.runs_unobserved(self.sess):
+            return self.sess.run(
+                fetches, {**(feed_dict or {}), **dict(zip(feeds, values))}, **trace
+            )
+        if feed_dict:
+            feeds, values = [*feeds, *feed_dict], [*values, *extra]
+        key = (_identify(fetches), *map(id, feeds))
+        if key not in self._compiled:
+            if len(self._compiled) >= _CACHE_LIMIT:
+                del self._compiled[next(iter(self._compiled))]
+            call = _compat.compile_run(self.sess, fetches, feeds)
+            self._compiled[key] = (call, (tf.nest.flatten(fetches), feeds))
+        return self._compiled[key][0](values)
+
+
+def _identify(fetches: Any) -> Hashable:
+    if isinstance(fetches, (list, tuple)):
+        return (type(fetches), *map(_identify, fetches))
+    if isinstance(fetches, dict):
+        return (type(fetches), *((key, _identify(value)) for key, value in fetches.items()))
+    return fetches if isinstance(fetches, str) else id(fetches)
+
+
+def _plain_arrays(feed_dict: Mapping[Any, Any]) -> list[np.ndarray] | None:
+    """The values as arrays, or None if ``Session.run`` has more to do, or to complain about."""
+    arrays = []
+    for tensor, value in feed_dict.items():
+        if not isinstance(tensor, tf.Tensor) or tensor.dtype == tf.string:
+            return None
+        try:
+            array = np.asarray(value, tensor.dtype.as_numpy_dtype)
+        except (TypeError, ValueError, OverflowError, NotImplementedError):
+            return None
+        if not tensor.shape.is_compatible_with(array.shape):
+            return None
+        arrays.append(array)
+    return arrays

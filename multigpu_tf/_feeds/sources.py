@@ -1,0 +1,78 @@
+"""The two kinds of data: arrays, and streams of batches."""
+
+from __future__ import annotations
+
+import itertools
+import mmap
+from typing import Any, Iterable, Iterator, Union
+
+import numpy as np
+
+from multigpu_tf._batches import Batch, column_names, row_count
+from multigpu_tf._feeds.schema import Schema
+
+
+class Arrays:
+    def __init__(self, schema: Schema, data: Any, allow_empty: bool) -> None:
+        self.columns = schema.check(data, allow_empty)
+        self.rows = row_count(self.columns)
+        self.bytes = self.rows * schema.row_bytes
+        self.on_disk = any(map(_is_mapped, self.columns.values()))
+
+
+class Stream:
+    def __init__(self, schema: Schema, data: Any, epochs: int, allow_empty: bool) -> None:
+        if type(data).__module__.startswith("tensorflow"):
+            raise ValueError(
+                f"a {type(data).__name__} is not data on the host. Pass its tensors to Towers, "
+                "or pass a function that yields its batches from sess.run."
+            )
+        if isinstance(data, (str, bytes, np.ndarray)) or not (
+            callable(data) or isinstance(data, Iterable)
+        ):
+            raise ValueError(
+                "data must be a dict of arrays, an iterable of such batches, or a function that "
+                f"returns one; got {type(data).__name__}"
+            )
+        if epochs > 1 and isinstance(data, Iterator):
+            raise ValueError(
+                f"an iterator can be read only once, but epochs={epochs}. "
+                "Pass a function that returns a new one for each epoch."
+            )
+        self._schema = schema
+        self._data = data
+        self._allow_empty = allow_empty
+
+    def open(self, skip: int = 0) -> Iterator[Batch]:
+        """One epoch's checked batches, less the first ``skip``."""
+        return self._checked(iter(self._data() if callable(self._data) else self._data), skip)
+
+    def _checked(self, batches: Iterator[Any], skip: int) -> Iterator[Batch]:
+        number = sum(1 for _ in itertools.islice(batches, skip))
+        for batch in batches:
+            number += 1
+            try:
+                checked = self._schema.check(batch, self._allow_empty)
+            except ValueError as error:
+                raise ValueError(f"batch {number} of the stream: {error}") from None
+            # A copy, because the stream may refill its arrays while this batch still waits.
+            yield self._schema.cast(checked, copy=True)
+        if number < skip and not self._allow_empty:
+            raise ValueError(f"the stream ended after {number} batches; the run was at {skip}")
+        if number == 0 and not self._allow_empty:
+            raise ValueError("the data has no rows: the stream gave no batch")
+
+
+Source = Union[Arrays, Stream]
+
+
+def as_source(schema: Schema, data: Any, epochs: int, allow_empty: bool = False) -> Source:
+    if column_names(data) is not None:
+        return Arrays(schema, data, allow_empty)
+    return Stream(schema, data, epochs, allow_empty)
+
+
+def _is_mapped(array: Any) -> bool:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return isinstance(array, mmap.mmap)

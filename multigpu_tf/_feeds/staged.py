@@ -1,0 +1,149 @@
+"""``StagedFeed``."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any, Generator, Iterator, Mapping, NamedTuple
+
+import numpy as np
+
+from multigpu_tf import _compat, _devices
+from multigpu_tf._batches import Batch
+from multigpu_tf._compat import Tensor, tf
+from multigpu_tf._feeds.feed import Feed, Step
+from multigpu_tf._feeds.prefetch import Prefetch
+from multigpu_tf._feeds.shards import Shards, layout, layout_placeholder
+from multigpu_tf._feeds.sources import Arrays, Source
+
+# A smaller batch is cut in less time than it takes to hand it between threads.
+_THREAD_BYTES = 128 << 10
+
+
+class _Cut(NamedTuple):
+    rows: int
+    layout: np.ndarray
+    arrays: list[np.ndarray]
+
+
+class StagedFeed(Feed):
+    """Feeds towers through a ``StagingArea``: the next batch travels while this one computes.
+
+    Memory use is a few batches, so the data may be a memory map or a stream.
+
+    Args:
+        example: any batch. Only its columns, row shapes and dtypes count.
+        batch_size: the rows of one step, over all towers.
+        devices: a count, a list of names, or None for every GPU.
+        dtypes: by column, a dtype to use in place of the example's.
+    """
+
+    def _build(self) -> None:
+        names = list(self._schema.shapes)
+        self._layout, shares, rows = layout_placeholder(len(self.devices))
+        self._inputs = [self._schema.placeholder(name) for _ in self.devices for name in names]
+
+        def by_tower(tensors: list[Tensor]) -> list[list[Tensor]]:
+            return [tensors[at : at + len(names)] for at in range(0, len(tensors), len(names))]
+
+        # A get depends on the layout, so that outside `steps` it fails and does not block.
+        area = _area(self._inputs)
+        put = area.put(self._inputs)
+        clears = [area.clear()]
+        if any(map(_devices.is_gpu, self.devices)) and not any(
+            tensor.dtype == tf.string for tensor in self._inputs
+        ):
+            with tf.control_dependencies([put]):
+                arriving = by_tower(_get(area))
+            puts, shards = [], []
+            for device, tensors in zip(self.devices, arriving):
+                with tf.device(device):
+                    area = _area(tensors)
+                    puts.append(area.put(tensors))
+                    clears.append(area.clear())
+                    with tf.control_dependencies([rows]):
+                        shards.append(_get(area))
+            put = tf.group(puts)
+        else:
+            with tf.control_dependencies([rows]):
+                shards = by_tower(_get(area))
+        self._put = put
+        self._take = tf.group([shard[0].op for shard in shards])
+        self._clear = tf.group(clears)
+        self._shards = Shards([dict(zip(names, shard)) for shard in shards], shares, rows)
+
+    def _deliver(self, source: Source, items: Iterator[Any]) -> Generator[Step, None, None]:
+        with contextlib.ExitStack() as cleanup:
+            # A slow stream must not hold back the step that is already staged.
+            ready = getattr(items, "ready", lambda: True)
+            cuts: Iterator[_Cut]
+            if isinstance(source, Arrays):
+                cuts = (self._cut(self._gather(source, rows)) for rows in items)
+                large = self.batch_size * self._schema.row_bytes > _THREAD_BYTES
+                if source.on_disk or (large and source.rows > self.batch_size):
+                    cuts = cleanup.enter_context(contextlib.closing(Prefetch(cuts)))
+            else:
+                cuts = map(self._cut, items)
+            try:
+                yield from self._pipeline(cuts, ready)
+            except BaseException:
+                self._tidy(self._clear)
+                raise
+
+    def _pipeline(self, cuts: Iterator[_Cut], ready: Any) -> Iterator[Step]:
+        current = None
+        while True:
+            if current is None:
+                current = next(cuts, None)
+                if current is None:
+                    return
+                self._quiet.run(self._put, self._inputs, current.arrays)
+            following, failure = None, None
+            if ready():
+                try:
+                    following = next(cuts, None)
+                except Exception as error:
+                    failure = error
+            yield Step(current.rows, functools.partial(self._run, current, following))
+            if failure is not None:
+                raise failure
+            current = following
+
+    def _run(
+        self,
+        current: _Cut,
+        following: _Cut | None,
+        fetches: Any,
+        feed_dict: Mapping[Any, Any] | None,
+        **trace: Any,
+    ) -> Any:
+        """One ``Session.run`` computes this batch and stages the next."""
+        targets, feeds, values = [fetches, self._take], [self._layout], [current.layout]
+        if following is not None:
+            targets.append(self._put)
+            feeds += self._inputs
+            values += following.arrays
+        return self._runner.run(targets, feeds, values, feed_dict, **trace)[0]
+
+    def _gather(self, source: Arrays, rows: np.ndarray) -> Batch:
+        # `take` is the faster, but copies a whole column that is not contiguous.
+        return self._schema.cast(
+            {
+                name: column.take(rows, 0) if column.flags.c_contiguous else column[rows]
+                for name, column in source.columns.items()
+            }
+        )
+
+    def _cut(self, batch: Batch) -> _Cut:
+        rows = len(next(iter(batch.values())))
+        cuts, vector = layout(rows, len(self.devices))
+        columns = (batch if rows else self._schema.filler).values()
+        return _Cut(rows, vector, [column[cut] for cut in cuts for column in columns])
+
+
+def _area(like: list[Tensor]) -> Any:
+    return _compat.StagingArea([t.dtype for t in like], [t.shape for t in like])
+
+
+def _get(area: Any) -> list[Tensor]:
+    return tf.nest.flatten(area.get())

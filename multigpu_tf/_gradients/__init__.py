@@ -1,0 +1,1 @@
+"""Per-tower gradients in, one list out."""

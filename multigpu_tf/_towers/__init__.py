@@ -1,0 +1,1 @@
+"""Replicates a function over devices, and merges its outputs and gradients."""

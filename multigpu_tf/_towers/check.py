@@ -1,0 +1,206 @@
+"""``check_towers``."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, Callable, Mapping
+
+import numpy as np
+
+from multigpu_tf import _compat, _devices, _graphs
+from multigpu_tf._compat import tf
+from multigpu_tf._feeds.schema import Schema
+from multigpu_tf._gradients import slices
+from multigpu_tf._towers.replicate import Replicator
+from multigpu_tf._towers.towers import Towers
+
+_TOLERANCE = {2: 2e-2, 4: 1e-4, 8: 1e-8}  # by the byte size of the least precise float
+
+_RANDOM = (
+    "random numbers, such as dropout masks, are drawn per tower. That is harmless in training; "
+    "to check the rest, switch them off or pass the noise as a column"
+)
+_BATCH_NORM = (
+    "batch normalization, or another statistic of the batch, sees only one tower's rows. "
+    "Use sync_batch_norm or batch_mean"
+)
+_SUMMED = (
+    "{} is a sum over rows, but scalars are merged as means. Use tf.reduce_mean, or wrap it in Sum"
+)
+_EXTREME = "{} is an extreme over rows, but scalars are merged as means. Wrap it in Min or Max"
+_COMPARES = (
+    "the model compares rows with each other (a contrastive or pairwise loss, say), and a tower "
+    "sees only its own"
+)
+_NOT_A_MEAN = (
+    "a scalar is not a plain mean over rows. If it compares rows with each other, a tower sees "
+    "only its own; if it is a masked or weighted mean, return Mean(value, weight)"
+)
+_NOT_ROWS = "{} does not have one entry per row, so concatenating is wrong. Wrap it in First or Sum"
+
+
+def check_towers(
+    tower_fn: Callable[..., Any],
+    batch: Any,
+    devices: _devices.Devices,
+    *,
+    dtypes: Mapping[str, Any] | None = None,
+    tolerance: float | None = None,
+) -> None:
+    """Checks that the towers give one device's outputs and gradients on ``batch``.
+
+    It builds a graph of its own, so ``tower_fn`` must not use tensors or layers of another. Every
+    floating-point scalar output is treated as a loss. The trainable variables are nudged off their
+    initial values, as zeros can hide a difference.
+
+    Args:
+        tower_fn: as for ``Towers``.
+        batch: a dict of arrays. A row count that the towers do not divide shows the most.
+        devices: a count or a list of names.
+        dtypes: by column, a dtype to use in place of the batch's.
+        tolerance: the difference allowed, relative to a tensor's largest value. By default it
+            follows the model's precision.
+
+    Raises:
+        AssertionError: naming what differs, and the likely cause.
+    """
+    schema = Schema(batch, dtypes)
+    columns = schema.cast(schema.check(batch))
+    names = _devices.resolve(devices)
+    with tf.Graph().as_default():
+        tf.set_random_seed(0)
+        inputs = {name: schema.placeholder(name) for name in columns}
+        replicator = Replicator(tower_fn)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            one = Towers(replicator, inputs, names[:1])
+        many = Towers(replicator, inputs, names)
+        fetches = [_comparable(one), _comparable(many), {n: m.own for n, m in many._local.items()}]
+        nudges = [
+            tf.assign_add(v, tf.random_normal(v.shape, stddev=0.01, dtype=v.dtype.base_dtype))
+            for v in tf.trainable_variables()
+            if v.dtype.is_floating
+        ]
+        with tf.Session(config=_devices.session_config(names)) as sess:
+            sess.run([tf.global_variables_initializer(), tf.local_variables_initializer()])
+            sess.run([tf.tables_initializer(), nudges])
+            feed_dict = {inputs[name]: column for name, column in columns.items()}
+            expected, got, own = sess.run(fetches, feed_dict)
+
+    if tolerance is None:
+        sizes = [
+            tensor.dtype.size
+            for op in _graphs.ancestors(
+                tf.nest.flatten(one[0]), set(one._towers[0].ops).__contains__
+            )
+            for tensor in op.outputs
+            if tensor.dtype.is_floating and op.type != "Const"
+        ]
+        tolerance = _TOLERANCE[min(sizes, default=4)]
+    differing = _differences(expected, got, tolerance)
+    if differing:
+        rows = len(next(iter(columns.values())))
+        cause = _likely_cause(one, differing, expected, own, rows, tolerance)
+        listed = "\n".join(f"  {_label(key)}: {how}" for key, how in list(differing.items())[:20])
+        raise AssertionError(
+            f"{len(names)} towers differ from one device in:\n{listed}\nLikely cause: {cause}."
+        )
+
+
+def _comparable(towers: Towers) -> dict[tuple[str, str], Any]:
+    """By (output, variable or ""), each output and each gradient of a scalar."""
+    found = {(name, ""): output.value for name, output in towers._local.items()}
+    for name, output in towers._local.items():
+        is_loss = output.value.shape.ndims == 0 and output.value.dtype.is_floating
+        if not is_loss or output.kind in ("min", "max") or not tf.trainable_variables():
+            continue
+        try:
+            gradients = towers.gradients(name)
+        except LookupError:  # a metric made of ops without a gradient
+            continue
+        for gradient, variable in gradients:
+            if gradient is not None:
+                found[name, variable.op.name] = slices.to_dense(gradient, variable)
+    return found
+
+
+def _label(key: tuple[str, str]) -> str:
+    return f"the gradient of {key[0]!r} for {key[1]!r}" if key[1] else f"output {key[0]!r}"
+
+
+def _differences(
+    expected: Mapping[Any, Any], got: Mapping[Any, Any], tolerance: float
+) -> dict[tuple[str, str], str]:
+    # A gradient that should be 0 is rounding noise, on the scale of the loss's other gradients.
+    scales: dict[str, float] = {}
+    for (name, variable), value in expected.items():
+        if variable:
+            scales[name] = max(scales.get(name, 0.0), _largest(value))
+    found = {}
+    for key, value in expected.items():
+        a, b = np.asarray(value), np.asarray(got.get(key, np.zeros_like(value)))
+        if a.shape != b.shape:
+            found[key] = f"shape {b.shape}, not {a.shape}"
+        elif a.dtype.kind not in "fc":
+            if not np.array_equal(a, b):
+                found[key] = f"{np.sum(a != b)} of {a.size} values differ"
+        else:
+            scale = max(_largest(a), 0.1 * scales[key[0]] if key[1] else 0.0, 1e-2)
+            if not np.allclose(a, b, rtol=0, atol=tolerance * scale, equal_nan=True):
+                found[key] = (
+                    f"{b}, not {a}" if a.ndim == 0 else f"by up to {np.max(abs(a - b)):.3g}"
+                )
+    return found
+
+
+def _largest(array: Any) -> float:
+    return float(np.max(np.abs(array), initial=0, where=np.isfinite(array)))
+
+
+def _likely_cause(
+    one: Towers,
+    differing: Mapping[tuple[str, str], str],
+    expected: Mapping[tuple[str, str], Any],
+    own: Mapping[str, list[Any]],
+    rows: int,
+    tolerance: float,
+) -> str:
+    names = list(dict.fromkeys(name for name, _ in differing))
+    tower = one._towers[0]
+    ops = _graphs.ancestors(
+        [one._local[name].own[0] for name in names], set(tower.ops).__contains__
+    )
+    types = {kind for op in ops for kind in _graphs.op_types(op)}
+    if any("Random" in kind or kind in ("Multinomial", "TruncatedNormal") for kind in types):
+        return _RANDOM
+    for name in names:
+        whole, parts = expected[name, ""], own[name][:rows]
+        if one._local[name].kind == "rows" and len(whole) != rows:
+            return _NOT_ROWS.format(repr(name))
+        if one._local[name].kind == "mean" and (name, "") in differing:
+            if np.isclose(sum(parts), whole, rtol=10 * tolerance, atol=0):
+                return _SUMMED.format(repr(name))
+            if np.isclose([min(parts), max(parts)], whole, rtol=tolerance, atol=0).any():
+                return _EXTREME.format(repr(name))
+    if any(kind.startswith("FusedBatchNorm") for kind in types) or _reuses_statistic(ops):
+        return _BATCH_NORM
+    if any(
+        t.shape.ndims and t.shape.as_list()[:2] == [None, None] for op in ops for t in op.outputs
+    ):
+        return _COMPARES
+    return _NOT_A_MEAN
+
+
+def _reuses_statistic(ops: set[_compat.Operation]) -> bool:
+    """Whether a mean over one tower's rows flows back into per-row values."""
+
+    def per_row(tensor: Any) -> bool:
+        return bool(tensor.shape.ndims) and tensor.shape.as_list()[0] is None
+
+    means = {
+        op
+        for op in ops
+        if op.type == "Mean" and per_row(op.inputs[0]) and not per_row(op.outputs[0])
+    }
+    per_row_ops = [op for op in ops if any(map(per_row, op.outputs))]
+    return not means.isdisjoint(_graphs.ancestors(per_row_ops, ops.__contains__))

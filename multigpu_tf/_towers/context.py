@@ -1,0 +1,74 @@
+"""The tower that is being built, as its function sees it."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from typing import Any, Iterator
+
+from multigpu_tf._compat import Operation, Tensor, tf
+
+_local = threading.local()
+
+
+class Tower:
+    """One call of the tower function, and what it built."""
+
+    def __init__(self, index: int, device: str, share: Any, training: bool) -> None:
+        self.index = index
+        self.device = device
+        self.share = share
+        self.training = training
+        self.graph = tf.get_default_graph()
+        # Whether the shard holds real rows; None where it always does.
+        self.live: Tensor | None = None
+        self.anchor: Operation = None  # runs whenever the tower does
+        self.outputs: Any = None
+        self.ops: list[Operation] = []
+        self.updates: list[Any] = []
+        self.sums: list[Tensor] = []  # stand-ins for sums over all towers
+        self.get_variable: Any = None
+
+    def if_live(self, value: Tensor, otherwise: Any = 0) -> Tensor:
+        if self.live is None:
+            return value
+        return tf.where(self.live, value, tf.fill(tf.shape(value), _scalar(otherwise, value.dtype)))
+
+
+def _scalar(number: Any, dtype: Any) -> Tensor:
+    return tf.constant(number, dtype.base_dtype)
+
+
+def current() -> Tower | None:
+    return getattr(_local, "tower", None)
+
+
+@contextlib.contextmanager
+def building(tower: Tower) -> Iterator[None]:
+    if current() is not None:
+        raise RuntimeError("towers cannot be built inside a tower function")
+    _local.tower = tower
+    try:
+        yield
+    finally:
+        _local.tower = None
+
+
+def _require(caller: str) -> Tower:
+    tower = current()
+    if tower is None:
+        raise RuntimeError(f"{caller} works only inside a tower function")
+    return tower
+
+
+def tower_index() -> int:
+    """Inside a tower function, the index of the tower within this process."""
+    return _require("tower_index()").index
+
+
+def is_training() -> bool:
+    """Inside a tower function, a Python bool: True for ``fit``, False for ``evaluate``.
+
+    Under ``Towers`` it is the ``training`` argument.
+    """
+    return _require("is_training()").training

@@ -1,0 +1,217 @@
+"""Calls the tower function so that all calls share variables and none sees another's traces."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Callable, Iterator, Mapping, NamedTuple
+
+from multigpu_tf import _compat, _graphs
+from multigpu_tf._compat import Operation, Tensor, Variable, tf
+from multigpu_tf._towers import context, edits
+from multigpu_tf._towers.context import Tower
+
+_REGULARIZERS = tf.GraphKeys.REGULARIZATION_LOSSES
+_SEED_STRIDE = 1_000_003
+
+
+class _Made(NamedTuple):
+    """A variable that the first call created, and what its creation left in collections."""
+
+    variable: Variable
+    collections: list[str]
+    regularizer: Callable[[Variable], Tensor] | None = None
+
+
+class Replicator:
+    """The first call is plain code that creates the variables. Later ones replay its view."""
+
+    def __init__(self, tower_fn: Callable[..., Any], variable_device: Any = None) -> None:
+        if not callable(tower_fn):
+            raise TypeError(f"tower_fn must be a function, got {type(tower_fn).__name__}")
+        self._tower_fn = tower_fn
+        self._variable_device = variable_device
+        self._graph = tf.get_default_graph()
+        self._graph_seed = self._graph.seed
+        self._collections_before = self._collections()
+        self._scope_counts_before = dict(_compat.scope_counts())
+        self.calls = 0
+        self.made: list[_Made] = []
+        self._asked_as: dict[str, range] = {}  # get_variable's name -> indices into `made`
+        # Variables held by layer objects, for which later calls never ask by name.
+        self._held: set[int] = set()
+        self._layer_regularizers: list[Tensor] = []
+
+    def call(self, tower: Tower, shard: Mapping[str, Tensor], rank: int) -> None:
+        seed_shift = (self.calls + 4096 * rank) * _SEED_STRIDE
+        with tf.device(tower.device):
+            if self.calls == 0:
+                self._first_call(tower, shard, seed_shift)
+            else:
+                while not self._later_call(tower, shard, seed_shift):
+                    tower.sums.clear()
+        if seed_shift and self._graph_seed is None:
+            edits.shift_op_seeds(tower.ops, seed_shift)
+        edits.read_variables_once(tower.ops)
+        self.calls += 1
+
+    def _first_call(self, tower: Tower, shard: Mapping[str, Tensor], seed_shift: int) -> None:
+        def get_variable(getter: Any, name: str, *args: Any, **kwargs: Any) -> Variable:
+            start = len(self.made)
+            variable = getter(name, *args, **kwargs)
+            if len(self.made) > start:
+                self._asked_as[name] = range(start, len(self.made))
+                for index in self._asked_as[name]:
+                    made = self.made[index]
+                    self.made[index] = made._replace(regularizer=kwargs.get("regularizer"))
+            return variable
+
+        tower.get_variable = get_variable
+        with tf.variable_creator_scope(self._create):
+            self._run(tower, shard, seed_shift, use_resource=True)
+        setup = _graphs.ancestors(
+            [made.variable.initializer for made in self.made], set(tower.ops).__contains__
+        )
+        tower.ops = [op for op in tower.ops if op not in setup]
+        asked = {index for indices in self._asked_as.values() for index in indices}
+        self._held = set(range(len(self.made))) - asked
+        before = len(self._collections_before.get(_REGULARIZERS, []))
+        self._layer_regularizers = self._graph.get_collection(_REGULARIZERS)[before:]
+
+    def _create(self, create: Callable[..., Variable], **kwargs: Any) -> Variable:
+        if kwargs.get("use_resource") is None:
+            kwargs["use_resource"] = True
+        with contextlib.ExitStack() as stack:
+            # Initial values are those of the user's seed on every rank.
+            stack.enter_context(_graph_seed(self._graph, self._graph_seed))
+            if self._variable_device is not None:
+                stack.enter_context(self._graph.device(self._variable_device))
+            variable = create(**kwargs)
+        keys = [
+            key
+            for key in self._graph.get_all_collection_keys()
+            if any(entry is variable for entry in self._graph.get_collection_ref(key)[-1:])
+        ]
+        self.made.append(_Made(variable, keys))
+        return variable
+
+    def _later_call(self, tower: Tower, shard: Mapping[str, Tensor], seed_shift: int) -> bool:
+        """False if the call must be repeated, as it showed more variables to be held by layers."""
+        seen = set(self._held)
+
+        def get_variable(getter: Any, name: str, *args: Any, **kwargs: Any) -> Variable:
+            variable = getter(name, *args, **kwargs)
+            for index in self._asked_as.get(name, ()):
+                if index not in seen:
+                    seen.add(index)
+                    self._replay_creation(self.made[index])
+            return variable
+
+        def refuse(_: Any, **kwargs: Any) -> None:
+            raise ValueError(
+                f"variable {kwargs.get('name') or 'Variable'!r} is created anew each time the "
+                "tower function is called, so the towers would not share it. Use "
+                "tf.compat.v1.get_variable, or create the variable or its layer outside the "
+                "function."
+            )
+
+        tower.get_variable = get_variable
+        collections, counts = self._collections(), dict(_compat.scope_counts())
+        try:
+            self._set_collections(self._collections_before)
+            _set_scope_counts(self._scope_counts_before)
+            with tf.name_scope(f"tower_{tower.index}"), tf.variable_creator_scope(refuse):
+                self._run(tower, shard, seed_shift, reuse=True)
+        finally:
+            self._set_collections(collections)
+            _set_scope_counts(counts)
+
+        unseen = {made.variable.op: i for i, made in enumerate(self.made) if i not in seen}
+        used = (
+            {unseen[op] for op in _variables_used(tower.ops) if op in unseen} if unseen else set()
+        )
+        self._held |= used
+        return not used
+
+    def _replay_creation(self, made: _Made, held: bool = False) -> None:
+        for key in made.collections:
+            self._graph.add_to_collection(key, made.variable)
+        if made.regularizer is not None:
+            losses = [made.regularizer(made.variable)]
+        elif held:
+            # v1.layers adds its regularizers itself, but only while it builds.
+            label = made.variable.op.name + "/Regularizer"
+            losses = [
+                loss for loss in self._layer_regularizers if label in getattr(loss, "name", "")
+            ]
+        else:
+            losses = []
+        for loss in losses:
+            if loss is not None:
+                self._graph.add_to_collection(_REGULARIZERS, loss)
+
+    def _run(
+        self, tower: Tower, shard: Mapping[str, Tensor], seed_shift: int, **scope_options: Any
+    ) -> None:
+        seed = None if self._graph_seed is None else self._graph_seed + seed_shift
+        updates_before = len(self._collections_before.get(tf.GraphKeys.UPDATE_OPS, []))
+        with _graphs.recording_ops() as tower.ops, _graph_seed(self._graph, seed):
+            # Each column crosses to the device once, however often the function reads it.
+            columns = {name: tf.identity(tensor) for name, tensor in shard.items()}
+            tower.anchor = next(iter(columns.values())).op
+            for index in sorted(self._held):
+                self._replay_creation(self.made[index], held=True)
+            with context.building(tower), tf.variable_scope(
+                tf.get_variable_scope(),
+                custom_getter=_get_variable,
+                auxiliary_name_scope=False,
+                **scope_options,
+            ):
+                tower.outputs = self._tower_fn(columns)
+                counts = dict(_compat.scope_counts())
+        _set_scope_counts(counts)  # leaving a re-entered scope forgets the names it used
+        tower.updates = self._graph.get_collection(tf.GraphKeys.UPDATE_OPS)[updates_before:]
+
+    def _collections(self) -> dict[str, list[Any]]:
+        graph = self._graph
+        return {key: graph.get_collection(key) for key in graph.get_all_collection_keys()}
+
+    def _set_collections(self, collections: Mapping[str, list[Any]]) -> None:
+        for key in set(self._graph.get_all_collection_keys()) - set(collections):
+            self._graph.clear_collection(key)
+        for key, entries in collections.items():
+            self._graph.get_collection_ref(key)[:] = entries
+
+
+def _get_variable(getter: Any, *args: Any, **kwargs: Any) -> Variable:
+    # Templates and layers keep their scope, and with it this getter, beyond one tower.
+    tower = context.current()
+    if tower is None:
+        return getter(*args, **kwargs)
+    return tower.get_variable(getter, *args, **kwargs)
+
+
+def _variables_used(ops: list[Operation]) -> set[Operation | None]:
+    return {
+        _graphs.variable_behind(tensor)
+        for op in ops
+        for tensor in op.inputs
+        if tensor.dtype == tf.resource
+    }
+
+
+def _set_scope_counts(counts: Mapping[str, int]) -> None:
+    live = _compat.scope_counts()
+    live.clear()
+    live.update(counts)
+
+
+@contextlib.contextmanager
+def _graph_seed(graph: Any, seed: int | None) -> Iterator[None]:
+    if seed is None:
+        yield
+        return
+    before, graph.seed = graph.seed, seed
+    try:
+        yield
+    finally:
+        graph.seed = before

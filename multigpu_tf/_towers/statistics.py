@@ -1,0 +1,139 @@
+"""Statistics of the whole batch, from inside one tower.
+
+A tower emits its own sum through a stand-in op. Once all towers are built, each stand-in is pointed
+at the total, and ordinary differentiation of the joined graph is exact.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+from multigpu_tf import _compat
+from multigpu_tf._compat import Operation, Tensor, tf
+from multigpu_tf._gradients.slices import wide_dtype, widen
+from multigpu_tf._towers import context, ranks
+from multigpu_tf._towers.context import Tower
+
+
+def _sum_over_towers(tower: Tower, local: Tensor) -> Tensor:
+    local = tower.if_live(local)
+    with tower.graph.gradient_override_map({"Identity": "MultigpuTowerSum"}):
+        stand_in = tf.identity(local, name="batch_sum")
+    if stand_in.graph is not tower.graph or _compat.control_context(
+        stand_in.op
+    ) is not _compat.control_context(tower.anchor):
+        raise ValueError(
+            "batch_mean and sync_batch_norm cannot be used inside tf.cond, tf.while_loop or "
+            "tf.function, where the towers might not all reach them"
+        )
+    tower.sums.append(stand_in)
+    return stand_in
+
+
+@tf.RegisterGradient("MultigpuTowerSum")
+def _tower_sum_gradient(op: Operation, gradient: Tensor) -> Tensor:
+    # Inside a tower the stand-in is not joined yet, so the gradient needs a sum of its own.
+    tower = context.current()
+    return gradient if tower is None else _sum_over_towers(tower, tf.convert_to_tensor(gradient))
+
+
+def join_sums(towers: Sequence[Tower], group: Any) -> None:
+    counts = [len(tower.sums) for tower in towers]
+    if len(set(counts)) > 1:
+        raise ValueError(
+            f"every tower must call batch_mean equally often, but the counts are {counts}"
+        )
+    with tf.device(towers[0].device):
+        for stand_ins in zip(*(tower.sums for tower in towers)):
+            total = tf.add_n([stand_in.op.inputs[0] for stand_in in stand_ins])
+            if group is not None:
+                total = ranks.differentiable_sum(group, total)
+            for stand_in in stand_ins:
+                _compat.replace_input(stand_in.op, 0, total)
+
+
+def batch_mean(x: Any, axis: Any = 0) -> Tensor:
+    """The mean over the whole batch, across all towers and ranks, with the exact gradient.
+
+    Every tower must make the same calls, outside any ``tf.cond`` or loop. Outside a tower function
+    this is ``tf.reduce_mean``.
+
+    Args:
+        x: a floating-point tensor with the rows on axis 0.
+        axis: an axis or a list of axes, which must include 0; None for all.
+    """
+    x = tf.convert_to_tensor(x)
+    if not x.dtype.is_floating:
+        raise ValueError(f"batch_mean needs floating-point values, got {x.dtype.name}")
+    if axis is not None:
+        axis = [axis] if isinstance(axis, int) else list(axis)
+    if x.shape.ndims == 0 or not (axis is None or 0 in axis or -(x.shape.ndims or 0) in axis):
+        raise ValueError(f"batch_mean must cover the rows: got axis={axis} for shape {x.shape}")
+    tower = context.current()
+    if tower is None:
+        return tf.reduce_mean(x, axis)
+    with tf.name_scope("batch_mean"):
+        local = tf.reduce_sum(widen(x), axis)
+        count = tf.cast(tf.size(x, out_type=tf.int64) // _size(local), local.dtype)
+        packed = tf.concat([[count], tf.reshape(local, [-1])], 0)
+        if local.shape.is_fully_defined():
+            packed.set_shape([1 + local.shape.num_elements()])
+        count, total = tf.split(_sum_over_towers(tower, packed), [1, -1])
+        mean = tf.reshape(tf.math.divide_no_nan(total, tf.stop_gradient(count)), tf.shape(local))
+        mean.set_shape(local.shape)
+        return tf.cast(mean, x.dtype)
+
+
+def _size(tensor: Tensor) -> Tensor:
+    return tf.maximum(tf.size(tensor, out_type=tf.int64), 1)
+
+
+def sync_batch_norm(
+    x: Any,
+    *,
+    name: str,
+    momentum: float = 0.99,
+    epsilon: float = 1e-3,
+    training: bool | None = None,
+) -> Tensor:
+    """Batch normalization over the last axis, with the statistics of the whole batch.
+
+    The variables are ``gamma``, ``beta``, ``moving_mean`` and ``moving_variance`` in the scope
+    ``name``. The moving statistics are updated through ``UPDATE_OPS``, once a step.
+
+    Args:
+        x: a tensor with the rows first and the channels last.
+        name: the variable scope.
+        momentum: the share of the moving statistics that a step keeps.
+        epsilon: added to the variance.
+        training: ``is_training()`` by default; give it to use the layer outside a tower.
+    """
+    x = tf.convert_to_tensor(x)
+    if (x.shape.ndims or 0) < 2 or x.shape.as_list()[-1] is None:
+        raise ValueError(f"sync_batch_norm needs [rows, ..., known channels], got {x.shape}")
+    if not 0 <= momentum <= 1:
+        raise ValueError(f"momentum must be between 0 and 1, got {momentum!r}")
+    training = context.is_training() if training is None else training
+
+    def variable(name: str, initializer: Any, trainable: bool) -> Any:
+        channels, dtype = x.shape.as_list()[-1:], wide_dtype(x.dtype)
+        return tf.get_variable(name, channels, dtype, initializer, trainable=trainable)
+
+    with tf.variable_scope(name):
+        gamma = variable("gamma", tf.ones_initializer(), True)
+        beta = variable("beta", tf.zeros_initializer(), True)
+        moving_mean = variable("moving_mean", tf.zeros_initializer(), False)
+        moving_variance = variable("moving_variance", tf.ones_initializer(), False)
+        wide = widen(x)
+        if training:
+            axes = list(range(x.shape.ndims - 1))
+            # Two passes: E[x^2] - E[x]^2 loses the variance when the mean is large.
+            mean = batch_mean(wide, axes)
+            centered = wide - mean
+            variance = batch_mean(tf.square(centered), axes)
+            for moving, value in ((moving_mean, mean), (moving_variance, variance)):
+                update = tf.assign_sub(moving, (moving - value) * (1 - momentum))
+                tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, update.op)
+        else:
+            centered, variance = wide - moving_mean, moving_variance
+        return tf.cast(centered * (gamma * tf.rsqrt(variance + epsilon)) + beta, x.dtype)

@@ -1,0 +1,1 @@
+"""Towers, a feed and optimizers, joined into ``Trainer``."""

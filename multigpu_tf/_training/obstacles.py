@@ -1,0 +1,56 @@
+"""Finds what would make a step inside a loop differ from a step run alone."""
+
+from __future__ import annotations
+
+from typing import Iterable
+
+from multigpu_tf import _compat, _graphs
+from multigpu_tf._compat import Operation, Tensor, tf
+
+_READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"})
+_HARMLESS = frozenset({"Assert", "VarIsInitializedOp", "LookupTableFindV2", "LookupTableSizeV2"})
+
+
+def written_variables(record: Tensor) -> set[Operation]:
+    return {variable for op in _graphs.ancestors([record]) for variable in _graphs.written_by(op)}
+
+
+def find(
+    record: Tensor, inside: set[Operation], inputs: Iterable[Tensor], written: set[Operation]
+) -> str | None:
+    """Why the step that gives ``record`` cannot repeat in one run, and the way out; or None.
+
+    A tensor made outside a loop is evaluated once per run, so it must not vary between steps.
+    """
+    given = _graphs.ancestors(inputs)
+    needed = sorted(_graphs.ancestors([record], lambda op: op not in given), key=lambda op: op.name)
+    for op in needed:
+        for index, tensor in enumerate(op.inputs):
+            variable = tensor.op
+            is_assigned_here = index == 0 and variable in _graphs.written_by(op)
+            if variable.type.startswith("Variable") and variable in written:
+                if not is_assigned_here and op.type != "RefEnter":
+                    return (
+                        f"{variable.name!r} is a reference variable, which reads stale values in "
+                        "a loop. Create it with use_resource=True"
+                    )
+    for op in needed:
+        if op in inside or not _compat.is_stateful(op) or op.type in _HARMLESS:
+            continue
+        if op.type in _graphs.VARIABLE_OPS or (not op.inputs and _is_handle(op)):
+            continue
+        cause = f"{op.name!r} ({op.type})"
+        if op.type in _READS:
+            variable = _graphs.variable_behind(op.inputs[0])
+            if variable is not None and variable not in written:
+                continue
+            cause = f"a value read from {(variable or op).name!r}"
+        return (
+            f"{cause} changes from step to step, but was built outside the step. Build it inside "
+            "the tower function; give a learning rate as a function that builds it"
+        )
+    return None
+
+
+def _is_handle(op: Operation) -> bool:
+    return bool(op.outputs) and op.outputs[0].dtype == tf.resource

@@ -1,0 +1,86 @@
+"""What the ranks of a group settle on the host during ``fit`` and ``evaluate``."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Callable, ContextManager, Iterator, Sequence, TypeVar
+
+from multigpu_tf._batches import Batch
+from multigpu_tf._compat import Session
+from multigpu_tf._towers.ranks import require_same
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """A group, or this process alone, behind one interface."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group if group is not None and group.size > 1 else None
+        self.many = self._group is not None
+        self.is_leader = not self.many or group.rank == 0
+        self.size = group.size if self.many else 1
+
+    def share(self, batch_size: int) -> int:
+        if self._group is None:
+            return batch_size
+        if batch_size < self.size:
+            raise ValueError(f"batch_size={batch_size} leaves some of {self.size} ranks no row")
+        return self._group.share(batch_size)
+
+    def watching(self) -> ContextManager[Any]:
+        return contextlib.nullcontext() if self._group is None else self._group._watching()
+
+    def gather(self, value: T) -> list[T]:
+        return [value] if self._group is None else self._group._allgather_object(value)
+
+    def require_same(self, what: str, values: Sequence[Any]) -> None:
+        if self._group is not None:
+            require_same(self._group, what, values)
+
+    def together(
+        self, work: Callable[[], T], report: Callable[[T], Any] = lambda result: result
+    ) -> tuple[T, list[Any]]:
+        """This rank's result and every rank's report of its own. If one raises, all do."""
+        if self._group is None:
+            result = work()
+            return result, [report(result)]
+        try:
+            result = work()
+        except Exception as error:
+            self.gather((None, _portable(error)))
+            raise
+        outcomes = self.gather((report(result), None))
+        for rank, (_, failure) in enumerate(outcomes):
+            if failure is not None:
+                kind, message = failure
+                raise kind(f"rank {rank} failed: {message}")
+        return result, [reported for reported, _ in outcomes]
+
+    def on_leader(self, work: Callable[[], T]) -> T:
+        """Rank 0's result, on every rank."""
+        return self.together(lambda: work() if self.is_leader else None)[1][0]
+
+    def copy_leaders_variables(self, sess: Session) -> None:
+        if self._group is not None:
+            self._group.broadcast_variables(sess)
+
+    def in_step(self, batches: Iterator[Batch], empty: Batch) -> Iterator[Batch]:
+        """This rank's batches, then empty ones until every rank's stream has ended."""
+        if self._group is None:
+            return batches
+
+        def padded() -> Iterator[Batch]:
+            while True:
+                batch, going = self.together(lambda: next(batches, None), lambda it: it is not None)
+                if not any(going):
+                    return
+                yield empty if batch is None else batch
+
+        return padded()
+
+
+def _portable(error: Exception) -> tuple[type[Exception], str]:
+    """A built-in exception type and a message, which any rank can unpickle and raise."""
+    kind = next((k for k in (ValueError, TypeError, OSError) if isinstance(error, k)), RuntimeError)
+    return kind, f"{type(error).__name__}: {error}"
