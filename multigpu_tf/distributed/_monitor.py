@@ -31,6 +31,7 @@ class Monitor:
         self._changed = threading.Condition()
         self._stopped = False
         self._waiting = False
+        self._hub_is_gone = False
         self._ready = 0
         # By rank: when it left and why; and whether it was in a collective at the roll call.
         self._left: dict[int, tuple[float, str]] = {}
@@ -69,7 +70,7 @@ class Monitor:
         rank = self._links.rank
         self._announce({"left": rank, "why": f"raised {error}" if error else "has left the group"})
         self._wait_for(
-            lambda: self.failure or len(self._left) == self._links.size,
+            lambda: self.failure or self._hub_is_gone or len(self._left) == self._links.size,
             _ANSWER_SECONDS if error else self._timeout,
         )
 
@@ -116,6 +117,10 @@ class Monitor:
         except OSError:
             if rank not in self._left:
                 self.fail(f"rank {rank} was lost: its process ended, or its connection broke")
+            elif rank == 0:
+                with self._changed:
+                    self._hub_is_gone = True
+                    self._changed.notify_all()
 
     def _keep_time(self) -> None:
         began: dict[Hashable, float] = {}

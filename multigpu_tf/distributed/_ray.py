@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import sys
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 # What Ray calls staying on loopback, and sending no usage statistics.
 _LOCAL_ENVIRONMENT = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
@@ -39,7 +40,12 @@ def connected(address: str | None, workers: int) -> Iterator[bool]:
     else:
         with _loopback_only():
             # CPUs are only Ray's book-keeping: more workers than cores still run.
-            ray.init("local", num_cpus=max(workers, os.cpu_count() or 1), include_dashboard=False)
+            ray.init(
+                "local",
+                num_cpus=max(workers, os.cpu_count() or 1),
+                include_dashboard=False,
+                runtime_env={"worker_process_setup_hook": _quiet_hook()},
+            )
     try:
         yield not address
     finally:
@@ -61,6 +67,17 @@ def gpus_per_worker(node_gpus: list[int], wanted: int | None, workers: int, fixe
             f"{workers} worker(s) need {workers * count} GPUs, but this machine has {sum(node_gpus)}"
         )
     return count
+
+
+def _quiet_hook() -> Callable[[], None]:
+    """Without Ray's dashboard, one of Ray Train's actors complains of its absence every second."""
+
+    # Nested, so that it is pickled by value and Ray's own actors need not import TensorFlow.
+    def hook() -> None:
+        name = "ray.train.v2._internal.execution.controller.placement_group_cleaner"
+        logging.getLogger(name).addFilter(lambda record: "State API" not in record.getMessage())
+
+    return hook
 
 
 @contextlib.contextmanager

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import ipaddress
+import itertools
 import re
 import threading
 import time
@@ -16,7 +18,7 @@ from multigpu_tf import _devices
 from multigpu_tf._compat import Graph, tf
 from multigpu_tf.distributed import _gpus, _sockets
 from multigpu_tf.distributed._collectives import Team, task_of
-from multigpu_tf.distributed._environment import Address, Place
+from multigpu_tf.distributed._environment import LOOPBACK, Address, Place
 from multigpu_tf.distributed._errors import GroupError, describe
 from multigpu_tf.distributed._host import HostGraph
 from multigpu_tf.distributed._links import Links
@@ -30,6 +32,7 @@ _ABORT_SECONDS = 2.0
 _COLLECTIVE_FAILURE = re.compile(
     r"Collective ops is aborted by: (.*)|^(.*)\n\s*\[\[\S*node \S*Collective(?:Gather|Reduce)", re.M
 )
+_SERVERS_STARTED = itertools.count()
 CLOSED = "the group is closed: its join() block has ended"
 
 
@@ -84,6 +87,9 @@ class Runtime:
             config.experimental.recv_buf_max_chunk = -1
             _sockets.bypass_proxy(layout.servers)
             cluster = {"worker": [str(server) for server in layout.servers]}
+            # Sessions find their server by this name, and would find an earlier one on this port.
+            alias = ipaddress.ip_address(LOOPBACK) + next(_SERVERS_STARTED)
+            cluster["worker"][place.rank] = f"{alias}:{port}"
             try:
                 self._server = tf.distribute.Server(
                     cluster, "worker", place.rank, config=config, start=False

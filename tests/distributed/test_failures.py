@@ -1,0 +1,198 @@
+"""Killed, stalled, absent and disagreeing ranks."""
+
+import os
+import signal
+import time
+
+import pytest
+
+from multigpu_tf import _compat, distributed
+from multigpu_tf._compat import tf
+from tests.distributed.ranks import Died, Ranks, failure_of, leave, warm_up
+
+SHORT = 4
+
+
+def endless_sums(group, before_sum=tf.identity):
+    def body(step):
+        return [group._all_sum(before_sum(step)) // group.size + 1]
+
+    return _compat.while_loop(lambda step: step >= 0, body, [tf.constant(0, tf.int64)])
+
+
+def at_step(when, action):
+    """An op that passes the step on, after calling ``action`` at one of them."""
+
+    def hook(step):
+        if step == when:
+            action()
+        return step
+
+    return lambda step: tf.reshape(tf.py_func(hook, [step], tf.int64), [])
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def lose_a_rank(rank, victim, where):
+    group = distributed.current()
+    with tf.Graph().as_default():
+        variable = tf.Variable(7)
+        loop = endless_sums(group, at_step(20, die) if rank == victim else tf.identity)
+        with group.session() as sess:
+            sess.run(variable.initializer)
+            if where == "loop":
+                failures = [failure_of(lambda: sess.run(loop))]
+            else:
+                group.barrier()
+                if rank == victim:
+                    time.sleep(0.5)
+                    die()
+                first = group.barrier if where == "host" else sess.make_callable(loop)
+                failures = [failure_of(first)]
+            failures += [failure_of(group.barrier), failure_of(lambda: sess.run(loop))]
+            kept = sess.run(variable)
+    leave()
+    return failures, kept
+
+
+@pytest.mark.parametrize("where", ["host", "first sum", "loop"])
+@pytest.mark.parametrize("victim", [0, 2])
+def test_a_killed_rank_makes_the_others_raise_within_10_seconds(victim, where):
+    with Ranks(3) as ranks:
+        outcomes = ranks.join(timeout=600).outcomes(lose_a_rank, victim, where)
+        assert isinstance(outcomes.pop(victim), Died)
+        for failures, kept in outcomes:
+            assert kept == 7
+            for message, seconds in failures:
+                assert f"rank {victim} was lost" in message and seconds < 10
+        assert sorted(ranks.exit_codes()) == [-signal.SIGKILL, 0, 0]
+
+
+def die_with_a_child(rank):
+    if rank == 0:
+        return failure_of(distributed.current().barrier)
+    if os.fork() == 0:
+        time.sleep(12)
+        os._exit(0)
+    die()
+
+
+def test_a_forked_child_does_not_hide_its_parents_death():
+    with Ranks(2) as ranks:
+        ranks.join(timeout=600).start(die_with_a_child)
+        message, seconds = ranks.outcome(0)
+        assert "rank 1 was lost" in message and seconds < 10
+
+
+def stall(rank, victim, how):
+    group = distributed.current()
+    halt = {
+        "stopped": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+        "busy": lambda: time.sleep(600),
+    }[how.split()[0]]
+    if how.endswith("on the host"):
+        return halt() if rank == victim else failure_of(group.barrier)
+    with tf.Graph().as_default():
+        loop = endless_sums(group, at_step(5, halt) if rank == victim else tf.identity)
+        with group.session() as sess:
+            return failure_of(lambda: sess.run(loop))
+
+
+@pytest.mark.parametrize(
+    "victim, how, expected",
+    [
+        (1, "busy on the host", "waiting for rank 1 to"),
+        (2, "busy in a loop", "waiting for rank 2 to"),
+        (2, "stopped in a loop", "no answer from rank 2"),
+        (0, "stopped on the host", "no answer from rank 0"),
+    ],
+)
+def test_a_stalled_rank_is_named_at_the_timeout(victim, how, expected):
+    with Ranks(3) as ranks:
+        ranks.join(timeout=SHORT).start(stall, victim, how)
+        for rank in {0, 1, 2} - {victim}:
+            message, seconds = ranks.outcome(rank)
+            assert f"timed out after {SHORT} s" in message and expected in message
+            assert SHORT - 1 < seconds < SHORT + 20
+
+
+def run_long(rank):
+    """Sums that each end in time, in one run that takes longer than the timeout."""
+    group = distributed.current()
+
+    def body(step):
+        slow = tf.py_func(lambda _: time.sleep(0.25 * rank), [step], [])
+        with tf.control_dependencies([slow]):
+            return [group._all_sum(tf.identity(step)) // 2 + 1]
+
+    with tf.Graph().as_default(), group.session() as sess:
+        start = [tf.constant(0, tf.int64)]
+        return sess.run(_compat.while_loop(lambda step: step < 6 * SHORT, body, start)[0])
+
+
+def test_the_timeout_bounds_each_wait_not_the_run():
+    with Ranks(2) as ranks:
+        assert ranks.join(timeout=SHORT).run(run_long) == [6 * SHORT] * 2
+
+
+def disagree(rank, about):
+    group = distributed.current()
+    with tf.Graph().as_default(), group.session() as sess:
+        shape = [2 + rank] if about == "shape" else [2]
+        dtype = tf.int64 if rank and about == "dtype" else tf.float64
+        total = group._all_sum(tf.ones(shape, dtype))
+        return failure_of(group.barrier if rank and about == "kind" else lambda: sess.run(total))
+
+
+@pytest.mark.parametrize(
+    "about, expected",
+    [("shape", "Shape mismatch"), ("dtype", "different oper"), ("kind", "different oper")],
+)
+def test_different_collectives_give_an_error_not_a_sum(about, expected):
+    with Ranks(2) as ranks:
+        for message, _ in ranks.join(timeout=SHORT).run(disagree, about):
+            assert expected in message
+
+
+def leave_early(rank, error):
+    if rank == 1:
+        return leave(error)
+    return failure_of(distributed.current().barrier)
+
+
+@pytest.mark.parametrize(
+    "error, expected",
+    [(KeyError("x"), "rank 1 raised KeyError: 'x'"), (None, "rank 1 has left the group")],
+)
+def test_a_rank_that_leaves_early_is_named_before_the_timeout(error, expected):
+    with Ranks(2) as ranks:
+        (message, seconds), _ = ranks.join(timeout=600).run(leave_early, error)
+        assert message == expected and seconds < 20
+
+
+def join_as(rank, address, places):
+    own_rank, size = places[rank]
+
+    def enter():
+        with distributed.join(["/cpu:0"], SHORT, address=address, rank=own_rank, size=size):
+            pass
+
+    return failure_of(enter)
+
+
+@pytest.mark.parametrize(
+    "places, expected",
+    [
+        ([(0, 4), (2, 4)], "ranks 1, 3 of 4 did not join"),
+        ([(1, 2)], "rank 0 did not answer"),
+        ([(0, 2), (1, 3)], "rank 1 has size 3, but rank 0 has size 2"),
+        ([(0, 3), (1, 3), (1, 3)], "two processes claim to be rank 1"),
+    ],
+)
+def test_absent_and_misnumbered_ranks_are_named(places, expected):
+    with Ranks(len(places)) as ranks:
+        ranks.run(warm_up)
+        for message, seconds in ranks.run(join_as, ranks.address, places):
+            assert expected in message and seconds < SHORT + 20

@@ -1,0 +1,179 @@
+"""Entering and leaving groups, under each launcher."""
+
+import ipaddress
+import json
+import os
+import pickle
+import shutil
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+
+from multigpu_tf import distributed
+from multigpu_tf._compat import tf
+from tests.distributed.ranks import Ranks, free_port, leave
+from tests.doc_examples import ROOT
+
+CPU = ["/cpu:0"]
+
+
+def listeners():
+    """(host, interface) of each TCP socket on which this process listens."""
+    found = []
+    for name in os.listdir("/proc/self/fd"):
+        path = f"/proc/self/fd/{name}"
+        if os.path.islink(path) and os.readlink(path).startswith("socket:"):
+            with socket.socket(fileno=os.dup(int(name))) as own:
+                listens = own.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+                if listens and own.family != socket.AF_UNIX:
+                    interface = own.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16)
+                    found.append((own.getsockname()[0], interface.rstrip(b"\0").decode()))
+    return found
+
+
+def on_loopback_only(found):
+    addresses = [ipaddress.ip_address(host.replace("::ffff:", "")) for host, _ in found]
+    return all(address.is_loopback or "lo" in entry for address, entry in zip(addresses, found))
+
+
+def test_outside_any_block_the_group_is_this_process():
+    before = listeners()
+    group = distributed.current()
+    assert (group.rank, group.local_rank, group.size, group.allreduce(3)) == (0, 0, 1, 3)
+    with distributed.join(devices=2) as group, tf.Graph().as_default():
+        assert distributed.current() is group and len(group.devices) == 2
+        with tf.device(group.devices[1]), group.session() as sess:
+            assert sess.run(tf.constant(4)) == 4
+        assert listeners() == before
+    assert distributed.current() is not group
+    with pytest.raises(RuntimeError, match="closed"):
+        group.barrier()
+
+
+def test_join_as_a_decorator():
+    @distributed.join(devices=3)
+    def towers(extra):
+        return len(distributed.current().devices) + extra
+
+    assert (towers(0), towers(1), towers.__name__) == (3, 4, "towers")
+
+
+def test_misuse():
+    with pytest.raises(TypeError, match=r"@join\(\)"):
+        distributed.join(test_misuse)
+    with pytest.raises(ValueError, match="timeout must be"):
+        distributed.join(timeout=0)
+    with distributed.join(CPU) as group:
+        with pytest.raises(RuntimeError, match="in a group already"), distributed.join(CPU):
+            pass
+        with pytest.raises(TypeError, match=r"distributed\.current"):
+            pickle.dumps(group)
+
+
+def test_a_port_in_use_is_reported_at_once():
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        holder.listen()
+        address = f"127.0.0.1:{holder.getsockname()[1]}"
+        with pytest.raises(RuntimeError, match=f"cannot listen at {address}"):
+            with distributed.join(CPU, 600, address=address, rank=0, size=2):
+                pass
+
+
+def variables_of(launcher, rank, ports):
+    if launcher == "TF_CONFIG":
+        cluster = {"chief": [f"localhost:{ports[0]}"], "worker": [f"localhost:{ports[1]}"]}
+        task = {"type": ["chief", "worker"][rank], "index": 0}
+        return {"TF_CONFIG": json.dumps({"cluster": cluster, "task": task})}
+    if launcher == "torchrun":
+        names = "RANK", "LOCAL_RANK", "WORLD_SIZE"
+    else:
+        names = "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS"
+    variables = dict(zip(names, map(str, (rank, 1 - rank, 2))))
+    return {**variables, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(ports[0])}
+
+
+def join_three_times(rank, launcher, ports):
+    os.environ.update(variables_of(launcher, rank, ports))
+    seen = []
+    for attempt in range(3):
+        try:
+            with distributed.join(CPU) as group:
+                seen.append((group.rank, group.local_rank, group.allreduce(rank + attempt, "sum")))
+                if attempt == 1:
+                    raise KeyError
+        except KeyError:
+            seen.append("raised")
+    return seen
+
+
+@pytest.mark.parametrize("launcher", ["TF_CONFIG", "torchrun", "SLURM"])
+def test_a_launchers_ranks_can_leave_join_again_and_exit(launcher):
+    with Ranks(2) as ranks:
+        outcomes = ranks.run(join_three_times, launcher, [free_port(), free_port()])
+        for rank, seen in enumerate(outcomes):
+            local = rank if launcher == "TF_CONFIG" else 1 - rank
+            assert seen == [(rank, local, 1), (rank, local, 3), "raised", (rank, local, 5)]
+        assert ranks.exit_codes() == [0, 0]
+
+
+def listen_then_leave(rank):
+    group = distributed.current()
+    with tf.Graph().as_default():
+        one, sess = tf.constant(1), group.session()
+    during = listeners()
+    future = group.allreduce_async(rank)
+    leave()
+    for closed in (group.barrier, group.session, lambda: sess.run(one)):
+        with pytest.raises(RuntimeError, match="closed"):
+            closed()
+    return during, listeners(), future.result(0)
+
+
+def test_a_local_group_listens_on_loopback_only_and_only_until_it_closes():
+    with Ranks(2) as ranks:
+        for during, after, mean in ranks.join().run(listen_then_leave):
+            assert during and on_loopback_only(during)
+            assert after == [] and mean == 0.5
+
+
+def join_past_obstacles(rank, address):
+    """A web proxy that does not exist, and a stranger who calls at rank 0's port first."""
+    os.environ["http_proxy"] = os.environ["https_proxy"] = f"http://127.0.0.1:{free_port()}"
+    for name in ("no_proxy", "no_grpc_proxy"):
+        os.environ.pop(name, None)
+    deadline = time.monotonic() + 60
+    while rank == 1 and time.monotonic() < deadline:
+        with socket.socket() as stranger:
+            if stranger.connect_ex(("127.0.0.1", int(address.split(":")[1]))) == 0:
+                stranger.sendall(b"GET / HTTP/1.0\r\n\r\n")
+                break
+        time.sleep(0.05)
+    with distributed.join(CPU, address=address, rank=rank, size=2) as group:
+        return group.allreduce(rank)
+
+
+def test_a_proxy_setting_and_a_stray_caller_do_no_harm():
+    with Ranks(2) as ranks:
+        assert ranks.run(join_past_obstacles, ranks.address) == [0.5, 0.5]
+
+
+UNDER_MPIRUN = """
+import pathlib, sys
+from multigpu_tf import distributed
+
+with distributed.join(devices=["/cpu:0"], timeout=120) as group:
+    found = group.local_rank, group.size, group.allreduce(10 + group.rank, "sum")
+    pathlib.Path(sys.argv[1], str(group.rank)).write_text(str(found))
+"""
+
+
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI's mpirun")
+def test_under_a_real_mpirun(tmp_path):
+    options = "-n 2 --oversubscribe --allow-run-as-root --bind-to none --mca oob_tcp_if_include lo"
+    command = ["mpirun", *options.split(), sys.executable, "-c", UNDER_MPIRUN, str(tmp_path)]
+    subprocess.run(command, cwd=ROOT, check=True, timeout=240)
+    assert [(tmp_path / str(rank)).read_text() for rank in (0, 1)] == ["(0, 2, 21)", "(1, 2, 21)"]
