@@ -18,6 +18,7 @@ from ._race import Race, verdict
 from ._workloads import Workload
 
 FORMAT_VERSION = 1
+TRACED_STEPS = 5
 
 
 class _UsageError(Exception):
@@ -30,9 +31,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = _flags.parse(parser, argv)
     # Each of many processes would print TensorFlow's start-up notes. Errors still arrive, raised.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    failures: list[str] = []
     try:
         if flags.explain is not None:
-            results, failures = _explain(flags.explain), []
+            results = _explain(flags.explain)
         else:
             results, failures = _checks(flags) if flags.checks else _races(flags)
     except _UsageError as error:
@@ -83,7 +85,7 @@ def _races(flags: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
     _check_batches(workloads, tower_counts[-1] * flags.workers)
     entries = _lineup.our_entries(flags.feed, flags.method, flags.workers, flags.jit or flags.peers)
     entries += _lineup.peer_entries(flags.peers, flags.workers, flags.peer_threads == "tuned")
-    traced = _lineup.trainer(_lineup.main_feed(flags.feed), flags.method, flags.workers)
+    traced = _lineup.traced_entry(flags.feed, flags.method, flags.workers)
 
     rows, failures = [], []
     for workload in workloads:
@@ -134,13 +136,14 @@ def _row(race: Race, runners: list[dict[str, Any]], machine: dict[str, Any]) -> 
 
 
 def _trace(race: Race, entry: _lineup.Entry, timeline: str) -> dict[str, Any]:
-    # Through a new file, so that an older timeline can never pass for this row's.
+    """Keeps the step of median length: any single one may have been interrupted."""
     with tempfile.TemporaryDirectory() as directory:
-        path = os.path.join(directory, "timeline.json")
-        race.trace(entry, path)
-        summary = _traces.summarize(path)
-        shutil.copyfile(path, timeline)
-    return summary
+        paths = [os.path.join(directory, f"{index}.json") for index in range(TRACED_STEPS)]
+        race.trace(entry, paths)
+        summaries = {path: _traces.summarize(path) for path in paths}
+        median = sorted(paths, key=lambda path: summaries[path]["step_us"])[len(paths) // 2]
+        shutil.copyfile(median, timeline)
+    return summaries[median]
 
 
 def _machine(flags: argparse.Namespace) -> dict[str, Any]:

@@ -21,7 +21,7 @@ class Entry:
     setups: Sequence[dict[str, Any]]
 
 
-def trainer(feed: str, method: str | None, workers: int, jit: bool = False) -> Entry:
+def _trainer(feed: str, method: str | None, workers: int, jit: bool = False) -> Entry:
     """``Trainer.fit`` on that feed."""
     target = "_ours.Fit" if workers == 1 else "_ours.GroupFit"
     setup = {"feed": feed, "method": method or "auto", "jit": jit}
@@ -34,10 +34,16 @@ def our_entries(feeds: Sequence[str], method: str | None, workers: int, jit: boo
         if feed == "staged" and workers == 1:
             entries.append(Entry(feed, True, "_ours.StagedSteps", [{"method": method or "concat"}]))
         else:
-            entries.append(trainer(feed, method, workers))
+            entries.append(_trainer(feed, method, workers))
     if jit:
-        entries.append(trainer(main_feed(feeds), method, workers, jit=True))
+        entries.append(_trainer(_main_feed(feeds), method, workers, jit=True))
     return entries
+
+
+def traced_entry(feeds: Sequence[str], method: str | None, workers: int) -> Entry:
+    """A ``Trainer``, as only that writes timelines, with the main runner's feed and method."""
+    (main,) = our_entries([_main_feed(feeds)], method, workers, jit=False)
+    return _trainer(main.name, main.setups[0]["method"], workers)
 
 
 def peer_entries(all_peers: bool, workers: int, tuned: bool) -> list[Entry]:
@@ -60,6 +66,6 @@ def peer_entries(all_peers: bool, workers: int, tuned: bool) -> list[Entry]:
     return entries
 
 
-def main_feed(feeds: Sequence[str]) -> str:
+def _main_feed(feeds: Sequence[str]) -> str:
     """The feed that is traced, compiled, and followed across tower counts."""
     return "resident" if "resident" in feeds else "staged"

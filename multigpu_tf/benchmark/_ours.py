@@ -56,8 +56,7 @@ class Fit(SessionRunner):
         self.trainer.fit(self.sess, self.data, epochs, progress=False, **options)
 
     def trace(self, path: str) -> None:
-        self.train(2)
-        self.train(2, timeline=path)
+        self.train(1, timeline=path)
 
 
 class GroupFit(Fit):

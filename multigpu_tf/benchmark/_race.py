@@ -53,10 +53,13 @@ class Race:
                 lane.rounds.append(lane.measure(self.seconds))
             return [lane.result() for lane in lanes]
 
-    def trace(self, entry: Entry, path: str) -> None:
+    def trace(self, entry: Entry, paths: Sequence[str]) -> None:
+        """Writes one warmed-up step's timeline to each path."""
         with contextlib.closing(self.start(entry.target, entry.setups[0])) as remote:
             remote.wait()
-            remote.call("trace", path)
+            remote.call("train", 1)
+            for path in paths:
+                remote.call("trace", path)
 
     def _fastest(self, team: list[_Lane]) -> _Lane:
         """Finds each setup's pace in short heats that are not counted, and keeps the best."""

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import os
+import socket
+import warnings
 from typing import Any
 
 import numpy as np
@@ -154,4 +157,23 @@ class MultiWorkerMirrored(Mirrored):
         os.environ["TF_CONFIG"] = json.dumps(
             {"cluster": {"worker": self.addresses}, "task": {"type": "worker", "index": self.rank}}
         )
-        return tf.distribute.MultiWorkerMirroredStrategy()
+        strategy = tf.distribute.MultiWorkerMirroredStrategy()
+        if not _keep_to_loopback(int(self.addresses[self.rank].rpartition(":")[2])):
+            warnings.warn(
+                "MultiWorkerMirroredStrategy listens on all interfaces, with no authentication.",
+                stacklevel=1,
+            )
+        return strategy
+
+
+def _keep_to_loopback(port: int) -> bool:
+    """TensorFlow's server listens on every interface, whatever its address says. Needs Linux."""
+    restricted = False
+    for name in os.listdir("/proc/self/fd") if os.path.isdir("/proc/self/fd") else []:
+        with contextlib.suppress(OSError):  # Most descriptors are not sockets.
+            with socket.fromfd(int(name), socket.AF_INET6, socket.SOCK_STREAM) as found:
+                listens = found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+                if listens and found.getsockname()[1] == port:
+                    found.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+                    restricted = True
+    return restricted

@@ -39,13 +39,14 @@ def summarize(path: str | Path) -> dict[str, Any]:
         raise ValueError(f"{path} holds no ops")
     try:
         return _figures(step["ops"], step["transfers"])
-    except (KeyError, TypeError) as error:
+    except (AttributeError, KeyError, TypeError) as error:
         raise ValueError(f"the timeline {path} is damaged: {error!r}") from error
 
 
 def _figures(ops: list[dict[str, Any]], transfers: list[dict[str, Any]]) -> dict[str, Any]:
     phase_us = dict.fromkeys(PHASES, 0)
     tower_ops = defaultdict(list)
+    ops = [dict(op, device=_short(op["device"])) for op in ops]
     for op in ops:
         phase_us[op["phase"]] += op["duration_us"]
         if op["phase"] == "towers":
@@ -55,7 +56,7 @@ def _figures(ops: list[dict[str, Any]], transfers: list[dict[str, Any]]) -> dict
     any_tower_us = _busy_us(op for own in tower_ops.values() for op in own)
     routes: Counter[tuple[str, str]] = Counter()
     for transfer in transfers:
-        routes[transfer["source"], transfer["destination"]] += transfer["bytes"]
+        routes[_short(transfer["source"]), _short(transfer["destination"])] += transfer["bytes"]
     slowest = sorted(ops, key=lambda op: -op["duration_us"])[:5]
     small_us = sum(op["duration_us"] for op in ops if op["duration_us"] < SMALL_OP_US)
     return {
@@ -77,6 +78,10 @@ def _figures(ops: list[dict[str, Any]], transfers: list[dict[str, Any]]) -> dict
             for (source, destination), size in routes.most_common()
         ],
     }
+
+
+def _short(device: str) -> str:
+    return device.replace("/job:localhost/replica:0/task:0", "")
 
 
 def _end_us(op: dict[str, Any]) -> float:

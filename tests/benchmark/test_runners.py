@@ -2,6 +2,8 @@
 
 import contextlib
 import importlib.util
+import shutil
+import subprocess
 import sys
 
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 from multigpu_tf.benchmark import _lineup
-from multigpu_tf.benchmark._processes import Skipped
+from multigpu_tf.benchmark._processes import Remote, Skipped, free_addresses
 from multigpu_tf.benchmark._race import Race
 from multigpu_tf.benchmark._workloads import LEARNING_RATE, Workload
 
@@ -103,3 +105,15 @@ def test_a_missing_rllib_is_skipped_with_the_way_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray.rllib.policy.dynamic_tf_policy", None)
     with pytest.raises(Skipped, match=r"pip install \".\[peers\]\""):
         TowerStack(Workload.named("policy"), 2)
+
+
+@pytest.mark.skipif(not shutil.which("ss"), reason="needs iproute2")
+def test_the_multi_worker_peer_listens_on_loopback_only():
+    addresses = free_addresses(2)
+    shared = {"workload": Workload("policy", 2, 2, 1), "towers": 1, "addresses": addresses}
+    ranks = [dict(shared, rank=rank) for rank in range(2)]
+    with contextlib.closing(Remote("_strategies.MultiWorkerMirrored", ranks, 200)) as remote:
+        remote.wait()
+        listeners = subprocess.check_output(["ss", "-ltn"], text=True, timeout=60)
+    for address in addresses:
+        assert address.replace("127.0.0.1", "%lo") in listeners
