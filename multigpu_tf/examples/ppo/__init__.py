@@ -1,0 +1,1 @@
+"""Proximal policy optimisation on towers, for any Gymnasium environment."""
