@@ -1,0 +1,1 @@
+"""SlateQ on towers, with a small recommender simulator."""
