@@ -124,6 +124,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     report = _reporting.Report("classify", args, x="epoch", curves=curves)
     with report, tf.Graph().as_default():
         v1.set_random_seed(args.seed)
+        v1.get_variable_scope().set_use_resource(True)  # For the loop on TensorFlow 1.15.
         step = v1.train.create_global_step()
         rate = _schedule(args.learning_rate, step, args.epochs * epoch_steps)
         trainer = mg.Trainer(

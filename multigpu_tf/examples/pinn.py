@@ -86,6 +86,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     report = _reporting.Report("pinn", args, x="epoch", curves=_CURVES)
     with report, tf.Graph().as_default():
         v1.set_random_seed(args.seed)
+        v1.get_variable_scope().set_use_resource(True)  # For the loop on TensorFlow 1.15.
         step = v1.train.create_global_step()
 
         def rate() -> tf.Tensor:

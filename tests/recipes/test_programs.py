@@ -1,0 +1,71 @@
+"""The recipes that run a session of their own, against plain one-device TensorFlow."""
+
+import glob
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from . import one_device
+from .page import FIT, RECIPES, assert_same_weights, in_order, recipe, run
+from .test_models import MODELS
+
+v1 = tf.compat.v1
+
+BEST = "The best checkpoint by validation"
+READERS = ["As tensors for Towers", "As a stream for fit"]
+MONITORED = "MonitoredTrainingSession"
+PLAIN = "trainer = mg.Trainer(tower, v1.train.AdamOptimizer(0.01), data, 32, devices=1)"
+
+
+def saved(path):
+    reader = tf.train.load_checkpoint(path)
+    return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
+
+
+def test_every_recipe_has_a_test():
+    assert set(RECIPES) == {*MODELS, BEST, "TFRecords", *READERS, MONITORED}
+
+
+@pytest.mark.parametrize("title", READERS)
+def test_tfrecords_give_the_weights_of_the_arrays(title):
+    towers = run(in_order(), recipe("TFRecords"), recipe(title))
+    assert_same_weights(towers.end, run(one_device, PLAIN, FIT).end)
+
+
+@pytest.mark.parametrize("feed", ["staged", "resident"])
+def test_the_best_checkpoint_is_the_epoch_of_least_validation_loss(feed, caplog):
+    towers = run(in_order(feed), recipe(BEST))
+    losses = towers.history["val_loss"]
+    best_epoch = 1 + np.argmin(losses)
+    assert 1 < best_epoch == len(losses) - 3
+    plain = run(
+        one_device,
+        "data = {name: column[:30] for name, column in data.items()}",
+        "trainer = mg.Trainer(tower, v1.train.AdamOptimizer(0.1), data, 8, devices=1)",
+        FIT.replace("epochs=2", f"epochs={best_epoch}"),
+    )
+    assert_same_weights(saved("best/model"), plain.end, 1e-4)
+    assert_same_weights(towers.end, plain.end, 1e-4)
+    logits = towers.validation["x"] @ plain.end["kernel"]
+    chosen = logits[np.arange(len(logits)), towers.validation["y"]]
+    assert min(losses) == pytest.approx(np.mean(np.log(np.exp(logits).sum(1)) - chosen), abs=1e-4)
+    assert "one step per call" not in caplog.text
+
+
+@pytest.mark.parametrize("feed", ["staged", "resident"])
+def test_hooks_stop_save_and_record_without_taking_a_batch(feed):
+    v1.summary.FileWriterCache.clear()  # It is keyed by the relative path.
+    run(in_order(feed), recipe(MONITORED))
+    three_more_steps = "    trainer.fit(sess, {k: v[:96] for k, v in data.items()}, epochs=1)"
+    plain = run(one_device, PLAIN, FIT.replace("epochs=2", "epochs=1") + three_more_steps)
+    assert_same_weights(saved("run"), {**plain.end, "global_step": 8})
+    losses = [
+        value.simple_value
+        for path in glob.glob("run/events.*")
+        for event in v1.train.summary_iterator(path)
+        for value in event.summary.value
+        if value.tag == "loss"
+    ]
+    assert len(losses) == 8
+    assert losses[0] == pytest.approx(np.log(3))
