@@ -83,9 +83,10 @@ def _races(flags: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
     machine = _machine(flags)
     tower_counts = _tower_counts(flags, machine)
     _check_batches(workloads, tower_counts[-1] * flags.workers)
-    entries = _lineup.our_entries(flags.feed, flags.method, flags.workers, flags.jit or flags.peers)
-    entries += _lineup.peer_entries(flags.peers, flags.workers, flags.peer_threads == "tuned")
-    traced = _lineup.traced_entry(flags.feed, flags.method, flags.workers)
+    jit, tuned = flags.jit or flags.peers, flags.threads == "tuned"
+    entries = _lineup.our_entries(flags.feed, flags.method, flags.workers, jit, tuned)
+    entries += _lineup.peer_entries(flags.peers, flags.workers, tuned)
+    traced = _lineup.main_feed(flags.feed)
 
     rows, failures = [], []
     for workload in workloads:
@@ -97,13 +98,14 @@ def _races(flags: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
             failures += [
                 f"{r['name']} on {label}" for r in row["runners"] if r["status"] == "failed"
             ]
+            setup = next(r["setup"] for r in row["runners"] if r["name"] == traced)
             try:
-                row["trace"] = _trace(race, traced, flags.timeline)
+                row["trace"] = _trace(race, {**setup, "feed": traced}, flags.timeline)
             except (Failed, OSError, ValueError) as error:
                 failures.append(f"the trace of {label}: {error}")
             rows.append(row)
 
-    scaling = _scaling.scaling(rows, traced.name)
+    scaling = _scaling.scaling(rows, traced)
     for report in scaling:
         print(_report.scaling_text(report, rows))
     if flags.peers or flags.workers > 1:
@@ -111,7 +113,7 @@ def _races(flags: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
     timeline = flags.timeline if any(row["trace"] for row in rows) else None
     if timeline:
         print(f"\nTimeline: {timeline} (open it in chrome://tracing or Perfetto)")
-    settings = {name: getattr(flags, name) for name in ("rounds", "seconds", "peer_threads")}
+    settings = {name: getattr(flags, name) for name in ("rounds", "seconds", "threads")}
     results = {"machine": machine, "settings": settings, "rows": rows, "scaling": scaling}
     return {**results, "timeline": timeline}, failures
 
@@ -135,11 +137,11 @@ def _row(race: Race, runners: list[dict[str, Any]], machine: dict[str, Any]) -> 
     }
 
 
-def _trace(race: Race, entry: _lineup.Entry, timeline: str) -> dict[str, Any]:
+def _trace(race: Race, setup: dict[str, Any], timeline: str) -> dict[str, Any]:
     """Keeps the step of median length: any single one may have been interrupted."""
     with tempfile.TemporaryDirectory() as directory:
         paths = [os.path.join(directory, f"{index}.json") for index in range(TRACED_STEPS)]
-        race.trace(entry, paths)
+        race.trace(setup, paths)
         summaries = {path: _traces.summarize(path) for path in paths}
         median = sorted(paths, key=lambda path: summaries[path]["step_us"])[len(paths) // 2]
         shutil.copyfile(median, timeline)

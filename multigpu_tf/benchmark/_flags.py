@@ -36,10 +36,10 @@ def make_parser() -> argparse.ArgumentParser:
     add("--jit", action="store_true", help="also time Trainer(jit=True)")
     add("--peers", action="store_true", help="also time MirroredStrategy, RLlib and our jit=True")
     add(
-        "--peer-threads",
+        "--threads",
         choices=("tuned", "default"),
         default="tuned",
-        help="each peer's best of three thread settings (default), or TensorFlow's defaults",
+        help="each runner's best of a few thread settings (default), or its default one",
     )
     add(
         "--workers",

@@ -9,6 +9,7 @@ from typing import Any, Sequence
 # which only a Session can do.
 SESSION_THREADS = [(0, 0), (1, 0), (1, -1)]
 STRATEGY_THREADS = [(0, 0), (1, 0), (1, 1)]
+OUR_THREADS = [None, 1]  # session_config's argument.
 
 
 @dataclass(frozen=True)
@@ -21,29 +22,31 @@ class Entry:
     setups: Sequence[dict[str, Any]]
 
 
-def _trainer(feed: str, method: str | None, workers: int, jit: bool = False) -> Entry:
-    """``Trainer.fit`` on that feed."""
-    target = "_ours.Fit" if workers == 1 else "_ours.GroupFit"
-    setup = {"feed": feed, "method": method or "auto", "jit": jit}
-    return Entry(f"{feed}+jit" if jit else feed, True, target, [setup])
+def our_entries(
+    feeds: Sequence[str], method: str | None, workers: int, jit: bool, tuned: bool
+) -> list[Entry]:
+    def entry(name: str, target: str, **options: Any) -> Entry:
+        if workers > 1:  # A group sets up its own threads.
+            return Entry(name, True, target, [options])
+        tried = OUR_THREADS if tuned else OUR_THREADS[:1]
+        return Entry(name, True, target, [{**options, "threads": count} for count in tried])
 
+    def fit(name: str, feed: str, jit: bool) -> Entry:
+        return entry(name, trainer_target(workers), feed=feed, method=method or "auto", jit=jit)
 
-def our_entries(feeds: Sequence[str], method: str | None, workers: int, jit: bool) -> list[Entry]:
-    entries = []
-    for feed in feeds:
-        if feed == "staged" and workers == 1:
-            entries.append(Entry(feed, True, "_ours.StagedSteps", [{"method": method or "concat"}]))
-        else:
-            entries.append(_trainer(feed, method, workers))
+    entries = [
+        entry(feed, "_ours.StagedSteps", method=method or "concat")
+        if feed == "staged" and workers == 1
+        else fit(feed, feed, jit=False)
+        for feed in feeds
+    ]
     if jit:
-        entries.append(_trainer(_main_feed(feeds), method, workers, jit=True))
+        entries.append(fit(f"{main_feed(feeds)}+jit", main_feed(feeds), jit=True))
     return entries
 
 
-def traced_entry(feeds: Sequence[str], method: str | None, workers: int) -> Entry:
-    """A ``Trainer``, as only that writes timelines, with the main runner's feed and method."""
-    (main,) = our_entries([_main_feed(feeds)], method, workers, jit=False)
-    return _trainer(main.name, main.setups[0]["method"], workers)
+def trainer_target(workers: int) -> str:
+    return "_ours.Fit" if workers == 1 else "_ours.GroupFit"
 
 
 def peer_entries(all_peers: bool, workers: int, tuned: bool) -> list[Entry]:
@@ -66,6 +69,6 @@ def peer_entries(all_peers: bool, workers: int, tuned: bool) -> list[Entry]:
     return entries
 
 
-def _main_feed(feeds: Sequence[str]) -> str:
+def main_feed(feeds: Sequence[str]) -> str:
     """The feed that is traced, compiled, and followed across tower counts."""
     return "resident" if "resident" in feeds else "staged"

@@ -24,7 +24,9 @@ def tower_fn(workload: Workload) -> Callable[[dict[str, Any]], Any]:
 class StagedSteps(SessionRunner):
     """The user's own loop: ``StagedFeed.steps`` and ``Towers``, one step for each call."""
 
-    def __init__(self, workload: Workload, towers: int, method: str = "concat") -> None:
+    def __init__(
+        self, workload: Workload, towers: int, method: str, threads: int | None = None
+    ) -> None:
         super().__init__(workload)
         self.data = workload.data()
         with tf.Graph().as_default():
@@ -32,7 +34,7 @@ class StagedSteps(SessionRunner):
             replicas = mg.Towers(tower_fn(workload), self.feed)
             step = adam().apply_gradients(replicas.gradients(method=method))
             self.fetches = [replicas.outputs["loss"], step]
-            self.start(v1.Session(config=mg.session_config(towers)))
+            self.start(v1.Session(config=mg.session_config(towers, threads=threads)))
 
     def train(self, epochs: int) -> None:
         for loss, _ in self.feed.steps(self.sess, self.fetches, self.data, epochs=epochs):
@@ -43,14 +45,16 @@ class StagedSteps(SessionRunner):
 class Fit(SessionRunner):
     """``Trainer.fit``, which reshuffles and checks every step. ``options`` go to ``Trainer``."""
 
-    def __init__(self, workload: Workload, towers: int, **options: Any) -> None:
+    def __init__(
+        self, workload: Workload, towers: int, threads: int | None = None, **options: Any
+    ) -> None:
         super().__init__(workload)
         self.data = workload.data()
         with tf.Graph().as_default():
             self.trainer = mg.Trainer(
                 tower_fn(workload), adam(), self.data, workload.batch_size, towers, **options
             )
-            self.start(v1.Session(config=mg.session_config(towers)))
+            self.start(v1.Session(config=mg.session_config(towers, threads=threads)))
 
     def train(self, epochs: int, **options: Any) -> None:
         self.trainer.fit(self.sess, self.data, epochs, progress=False, **options)

@@ -21,6 +21,9 @@ from typing import Any
 
 CLOSE_SECONDS = 10
 
+# A port looks free until the runner that was given it has started.
+_given_ports: set[int] = set()
+
 
 class Skipped(Exception):
     """This cannot run here; the message says why."""
@@ -115,12 +118,17 @@ def run_apart(target: str, timeout: float, **arguments: Any) -> Any:
 
 
 def free_addresses(count: int) -> list[str]:
-    """Distinct loopback addresses that nothing listens on."""
+    """Loopback addresses that nothing listens on, and that no earlier call gave out."""
+    addresses: list[str] = []
     with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for one in sockets:
-            one.bind(("127.0.0.1", 0))
-        return [f"127.0.0.1:{one.getsockname()[1]}" for one in sockets]
+        while len(addresses) < count:
+            holder = stack.enter_context(socket.socket())
+            holder.bind(("127.0.0.1", 0))
+            port = holder.getsockname()[1]
+            if port not in _given_ports:
+                _given_ports.add(port)
+                addresses.append(f"127.0.0.1:{port}")
+    return addresses
 
 
 class _Call:

@@ -8,7 +8,7 @@ import statistics
 from dataclasses import dataclass
 from typing import Any, Iterator, Sequence
 
-from ._lineup import Entry
+from ._lineup import Entry, trainer_target
 from ._processes import Failed, Remote, Skipped, free_addresses
 from ._workloads import Workload
 
@@ -53,9 +53,9 @@ class Race:
                 lane.rounds.append(lane.measure(self.seconds))
             return [lane.result() for lane in lanes]
 
-    def trace(self, entry: Entry, paths: Sequence[str]) -> None:
-        """Writes one warmed-up step's timeline to each path."""
-        with contextlib.closing(self.start(entry.target, entry.setups[0])) as remote:
+    def trace(self, setup: dict[str, Any], paths: Sequence[str]) -> None:
+        """Writes the timeline of one warmed-up step of a ``Trainer`` to each path."""
+        with contextlib.closing(self.start(trainer_target(self.workers), setup)) as remote:
             remote.wait()
             remote.call("train", 1)
             for path in paths:

@@ -131,7 +131,8 @@ def _value_text(value: Any) -> str:
 
 def _setup_text(setup: dict[str, Any]) -> str:
     if "method" in setup:
-        return f"method {setup['method']}"
+        threads = f", threads {setup['threads']}" if setup.get("threads") else ""
+        return f"method {setup['method']}{threads}"
     return "threads {},{}".format(*setup["threads"])
 
 

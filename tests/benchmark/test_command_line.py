@@ -62,20 +62,23 @@ def test_the_default_run_times_three_runners_and_traces_every_tower(tmp_path, ca
 def test_other_models_and_shapes_with_a_plot(tmp_path):
     pytest.importorskip("matplotlib")
     shape = ["--model", "mlp,cnn", "--devices", "3", "--width", "4", "--batch-size", "50"]
-    runners = ["--feed", "staged", "--method", "add_n", "--peer-threads", "default"]
+    runners = ["--feed", "staged", "--method", "add_n", "--threads", "default"]
     results = run(*shape, *runners, *BRIEFLY, "--plot", "plot.svg", "--timeline", "step.json")
     assert [
         (row["model"], row["towers"], row["width"], row["batch_size"]) for row in results["rows"]
     ] == [("mlp", 3, 4, 50), ("cnn", 3, 4, 50)]
     staged, feed_dict = results["rows"][0]["runners"]
-    assert (staged["setup"], feed_dict["setup"]) == ({"method": "add_n"}, {"threads": [0, 0]})
+    assert (staged["setup"], feed_dict["setup"]) == (
+        {"method": "add_n", "threads": None},
+        {"threads": [0, 0]},
+    )
     picture = (tmp_path / "plot.svg").read_text()
     assert all(word in picture for word in ("mlp", "cnn", "staged", "feed_dict"))
     assert {path.name for path in tmp_path.iterdir()} == {"results.json", "plot.svg", "step.json"}
 
 
 def test_peers_end_in_a_verdict_and_a_skipped_one_is_no_failure(capsys):
-    small = ["--devices", "3", "--width", "4", "--feed", "resident", "--peer-threads", "default"]
+    small = ["--devices", "3", "--width", "4", "--feed", "resident", "--threads", "default"]
     (row,) = run("--peers", *small, *BRIEFLY)["rows"]
     assert {runner["name"]: runner["status"] for runner in row["runners"]} == {
         "resident": "ok",
@@ -91,7 +94,7 @@ def test_peers_end_in_a_verdict_and_a_skipped_one_is_no_failure(capsys):
 
 
 def test_workers_race_the_multi_worker_strategy():
-    (row,) = run("--workers", "2", "--width", "4", "--peer-threads", "default", *BRIEFLY)["rows"]
+    (row,) = run("--workers", "2", "--width", "4", "--threads", "default", *BRIEFLY)["rows"]
     assert (row["workers"], row["towers"]) == (2, 1)
     assert [runner["name"] for runner in row["runners"]] == [
         "resident",
@@ -104,7 +107,9 @@ def test_workers_race_the_multi_worker_strategy():
 def test_a_failed_runner_is_named_and_sets_the_exit_status(monkeypatch, capsys):
     broken = _lineup.Entry("broken", False, "_feed_dict.FeedDictLoop", [{"threads": None}])
     monkeypatch.setattr(_lineup, "peer_entries", lambda *_: [broken])
-    (row,) = run("--devices", "1", "--feed", "staged", "--jit", *BRIEFLY, status=1)["rows"]
+    (row,) = run(
+        "--devices", "1", "--feed", "staged", "--jit", "--threads", "default", *BRIEFLY, status=1
+    )["rows"]
     assert [(runner["name"], runner["status"]) for runner in row["runners"]] == [
         ("staged", "ok"),
         ("staged+jit", "ok"),

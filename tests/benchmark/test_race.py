@@ -109,14 +109,13 @@ def test_flags_reach_the_runners():
     def setups(entries):
         return {entry.name: list(entry.setups) for entry in entries}
 
-    assert setups(our_entries(["staged", "resident"], None, 1, jit=True)) == {
-        "staged": [{"method": "concat"}],
-        "resident": [{"feed": "resident", "method": "auto", "jit": False}],
-        "resident+jit": [{"feed": "resident", "method": "auto", "jit": True}],
+    assert setups(our_entries(["staged", "resident"], None, 1, jit=True, tuned=False)) == {
+        "staged": [{"method": "concat", "threads": None}],
+        "resident": [{"feed": "resident", "method": "auto", "jit": False, "threads": None}],
+        "resident+jit": [{"feed": "resident", "method": "auto", "jit": True, "threads": None}],
     }
-    assert setups(our_entries(["staged"], "packed", 1, jit=True)) == {
-        "staged": [{"method": "packed"}],
-        "staged+jit": [{"feed": "staged", "method": "packed", "jit": True}],
+    assert setups(our_entries(["staged"], "packed", 1, jit=False, tuned=True)) == {
+        "staged": [{"method": "packed", "threads": None}, {"method": "packed", "threads": 1}]
     }
     assert setups(peer_entries(False, 1, tuned=False)) == {"feed_dict": [{"threads": (0, 0)}]}
     peers = setups(peer_entries(True, 1, tuned=True))

@@ -20,7 +20,7 @@ v1 = tf.compat.v1
 
 def entries(workers):
     feeds = ["staged", "resident"] if workers == 1 else ["resident"]
-    ours = _lineup.our_entries(feeds, None, workers, jit=workers == 1)
+    ours = _lineup.our_entries(feeds, None, workers, jit=workers == 1, tuned=False)
     return ours + _lineup.peer_entries(True, workers, tuned=False)
 
 
