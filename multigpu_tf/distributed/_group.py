@@ -66,7 +66,11 @@ class Group:
             return self._runtime.session(graph, config)
         merged = _devices.session_config(self.devices)
         if config is not None:
+            cpus = merged.device_count["CPU"]
+            if config.session_inter_op_thread_pool or config.inter_op_parallelism_threads:
+                merged.ClearField("session_inter_op_thread_pool")
             merged.MergeFrom(config)
+            merged.device_count["CPU"] = max(cpus, merged.device_count["CPU"])
         return tf.Session(graph=graph, config=merged)
 
     def share(self, n: int) -> int:

@@ -30,7 +30,7 @@ class HostGraph:
     def __init__(self, target: str, config: Any, rank: int) -> None:
         self._tags: dict[int, Operation] = {}
         self._graph = tf.Graph()
-        self._ops = {}
+        self._ops: dict[tuple[str, Any], tuple[Tensor, Tensor]] = {}
         with self._graph.as_default(), tf.device("/device:CPU:0"):
             self._keys = tf.placeholder(tf.int32, [3])
             size, group, instance = tf.unstack(self._keys)

@@ -64,7 +64,7 @@ def gpus_per_worker(node_gpus: list[int], wanted: int | None, workers: int, fixe
     count = wanted or max(fitting, default=1)
     if fixed and count not in fitting:
         raise ValueError(
-            f"{workers} worker(s) need {workers * count} GPUs, but this machine has {sum(node_gpus)}"
+            f"the workers need {workers * count} GPUs, but this machine has {sum(node_gpus)}"
         )
     return count
 

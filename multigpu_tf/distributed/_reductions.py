@@ -37,14 +37,14 @@ def numeric_array(x: Any) -> np.ndarray:
 class Reduction:
     """One rank's checked arguments."""
 
-    def __init__(self, x: Any, op: str, weight: float) -> None:
+    def __init__(self, x: Any, op: str, weight: Any) -> None:
         self._op = one_of("op", op, list(_MERGES))
         if isinstance(weight, (np.ndarray, np.generic)) and np.ndim(weight) == 0:
             weight = weight.item()
-        if not isinstance(weight, numbers.Real) or not 0 <= weight < math.inf:
+        if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
             raise ValueError(f"weight must be a finite number, 0 or more, got {weight!r}")
         # A whole weight keeps a sum of integers exact.
-        self._weight = int(weight) if weight == int(weight) else float(weight)
+        self._weight = int(float(weight)) if float(weight).is_integer() else float(weight)
         self._array = None if x is None and weight == 0 else numeric_array(x)
         self._is_python_number = not isinstance(x, (np.ndarray, np.generic))
 

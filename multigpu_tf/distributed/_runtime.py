@@ -77,8 +77,12 @@ class Runtime:
             self.devices = [self._full_name(name) for name in _devices.resolve(devices)]
 
             # The server's settings override each session's, so it gets only those that it needs.
-            config = _devices.session_config(self.devices)
-            config.ClearField("allow_soft_placement")
+            usual = _devices.session_config(self.devices)
+            config = tf.ConfigProto(
+                device_count=usual.device_count,
+                gpu_options=usual.gpu_options,
+                intra_op_parallelism_threads=usual.intra_op_parallelism_threads,
+            )
             config.gpu_options.visible_device_list = visible
             if not visible:
                 config.device_count["GPU"] = 0
@@ -144,6 +148,8 @@ class Runtime:
         config = tf.ConfigProto(allow_soft_placement=True)
         if given is not None:
             config.MergeFrom(given)
+        # A server has its own threads, and refuses these.
+        config.ClearField("session_inter_op_thread_pool")
         # Ops without a device must land here, not on rank 0.
         config.device_filters[:] = [task_of(self.world.rank)]
         # Otherwise sessions on one server share the variables that have the same name.

@@ -66,9 +66,9 @@ class Ranks:
         for pipe in self._pipes:
             pipe.send((function.__module__, function.__name__, args))
 
-    def outcome(self, rank):
+    def outcome(self, rank, patience=PATIENCE):
         """The result or the exception of the call that ``start`` began."""
-        if not self._pipes[rank].poll(PATIENCE):
+        if not self._pipes[rank].poll(patience):
             pytest.fail(f"rank {rank} hangs")
         try:
             value, trace = self._pipes[rank].recv()

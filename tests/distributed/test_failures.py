@@ -6,9 +6,11 @@ import time
 
 import pytest
 
+import multigpu_tf as mg
 from multigpu_tf import _compat, distributed
 from multigpu_tf._compat import tf
 from tests.distributed.ranks import Died, Ranks, failure_of, leave, warm_up
+from tests.support import column, linear, sgd
 
 SHORT = 4
 
@@ -196,3 +198,28 @@ def test_absent_and_misnumbered_ranks_are_named(places, expected):
         ranks.run(warm_up)
         for message, seconds in ranks.run(join_as, ranks.address, places):
             assert expected in message and seconds < SHORT + 20
+
+
+def lose_a_rank_in_fit(rank, feed):
+    group = distributed.current()
+    with tf.Graph().as_default():
+        step = tf.train.get_or_create_global_step()
+
+        def tower(shard):
+            fuse = at_step(9, die)(step.read_value()) if rank == 1 else tf.no_op()
+            with tf.control_dependencies([fuse]):
+                return linear(shard)
+
+        data = column(range(100))
+        trainer = mg.Trainer(tower, sgd(), data, 4, group=group, feed=feed, global_step=step)
+        with group.session() as sess:
+            sess.run(tf.global_variables_initializer())
+            trainer.fit(sess, data, max_steps=2)
+            return failure_of(lambda: trainer.fit(sess, data)), sess.run(step)
+
+
+@pytest.mark.parametrize("feed", ["resident", "staged"])
+def test_a_rank_killed_during_fit_is_named(feed):
+    with Ranks(2) as ranks:
+        ((message, seconds), step), _ = ranks.join(timeout=600).outcomes(lose_a_rank_in_fit, feed)
+        assert "rank 1 was lost" in message and seconds < 10 and step in (8, 9)

@@ -97,7 +97,8 @@ def test_every_op_lands_on_this_rank(group):
 @on_ranks(1, 2)
 def test_sessions_do_not_share_variables(group):
     variable = tf.get_variable("v", initializer=1.0, use_resource=True)
-    with group.session() as first, group.session(config=tf.ConfigProto()) as second:
+    config = mg.session_config(["/cpu:0"])
+    with group.session() as first, group.session(config=config) as second:
         first.run(variable.initializer)
         with pytest.raises(tf.errors.FailedPreconditionError):
             second.run(variable)
