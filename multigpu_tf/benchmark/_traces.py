@@ -13,7 +13,7 @@ PHASES = ("input", "towers", "reduction", "update")
 SMALL_OP_US = 20  # About what scheduling an op, or launching a GPU kernel, costs.
 
 ADVICE = {
-    "input": 'use feed="resident", or prepare the rows ahead of training',
+    "input": 'a larger batch cuts shards less often, and feed="resident" copies no rows in a step',
     "reduction": 'a larger batch or accumulate= reduces less often, and method="packed" sends '
     "fewer messages",
     "update": "a larger batch or accumulate= updates less often",
