@@ -8,11 +8,11 @@ EXTRAS = {
     "ray": ["ray[train]"],
     "peers": ["ray[rllib]", "tf-keras"],
     "rl": ["gymnasium>=1.1", "ale-py", "ray[data,train]", "pyarrow", "matplotlib"],
-    "test": ["pytest", "pytest-timeout", "pytest-xdist"],
+    "test": ["pytest", "pytest-timeout", "pytest-xdist", "setuptools", "wheel"],
 }
 EXTRAS["dev"] = sorted(
     {name for names in EXTRAS.values() for name in names}
-    | {"build", "docutils", "mypy", "pandas", "ruff", "tensorboard"}
+    | {"docutils", "mypy", "pandas", "ruff", "tensorboard"}
 )
 
 setup(

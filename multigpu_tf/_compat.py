@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+import contextlib
+import traceback
+from typing import Any, Callable, Iterator, Sequence
 
 import tensorflow
+from tensorflow.core.framework import function_pb2
 from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.client import session as _session
 from tensorflow.python.client import timeline as _timeline
+from tensorflow.python.framework import function as _function
 from tensorflow.python.framework import kernels as _kernels
 from tensorflow.python.ops import control_flow_ops as _control_flow
 from tensorflow.python.ops import data_flow_ops as _data_flow
 from tensorflow.python.ops import resource_variable_ops as _resource_variables
+from tensorflow.python.ops import template as _template
 from tensorflow.python.ops import variable_scope as _variable_scope
 from tensorflow.python.ops import variables as _variables
 
@@ -25,6 +30,7 @@ Variable = Any
 Session = Any
 Graph = Any
 
+IS_V1 = tensorflow.__version__.startswith("1.")
 StagingArea = _data_flow.StagingArea
 
 
@@ -67,6 +73,14 @@ def is_partitioned(variable: Any) -> bool:
     return isinstance(variable, _variables.PartitionedVariable)
 
 
+def inside_template() -> bool:
+    """Whether the caller runs under a function from ``make_template``."""
+    return any(
+        frame.f_globals.get("__name__") == _template.__name__
+        for frame, _ in traceback.walk_stack(None)
+    )
+
+
 def scope_counts() -> dict[str, int]:
     """The live table from which default scope names get their suffix (dense, dense_1, ...)."""
     return _variable_scope.get_variable_scope_store().variable_scopes_count
@@ -79,9 +93,9 @@ def replace_input(op: Operation, index: int, tensor: Tensor) -> None:
     op._update_input(index, tensor)
 
 
-def redirect(old: Tensor, new: Tensor) -> None:
-    """Makes every consumer of ``old`` read ``new``."""
-    for consumer in old.consumers():
+def redirect(old: Tensor, new: Tensor, only: Callable[[Operation], bool] | None = None) -> None:
+    """Makes the consumers of ``old`` read ``new``."""
+    for consumer in filter(only, old.consumers()):
         for index, tensor in enumerate(list(consumer.inputs)):
             if tensor is old:
                 replace_input(consumer, index, new)
@@ -163,6 +177,103 @@ def merge(branches: Sequence[Tensor]) -> Tensor:
     return _control_flow.merge(list(branches))[0]
 
 
+# XLA
+
+
+def xla_call(
+    ops: Sequence[Operation], inputs: Sequence[Tensor], outputs: Sequence[Tensor], has_loop: bool
+) -> Operation:
+    """A new op that computes ``outputs`` from ``inputs`` as ``ops`` do, compiled by XLA.
+
+    ``inputs`` lists resource handles last. Control inputs from other ops are left to the caller.
+    """
+    graph = tf.get_default_graph()
+    definition = _function_definition(
+        graph.unique_name("mg_xla").replace("/", "_"), ops, inputs, outputs
+    )
+    definition.attr["_XlaMustCompile"].b = True
+    definition.attr["_noinline"].b = True
+    (defined,) = _function.from_library(function_pb2.FunctionDefLibrary(function=[definition]))
+    defined.add_to_graph(graph)
+    function = tf.AttrValue(func=tf.NameAttrList(name=definition.signature.name))
+
+    def types(tensors: Sequence[Tensor]) -> Any:
+        return tf.AttrValue(list={"type": [tensor.dtype.as_datatype_enum for tensor in tensors]})
+
+    if has_loop:
+        # Only under this op does TensorFlow turn v1 control flow into what XLA takes.
+        values = [tensor for tensor in inputs if tensor.dtype != tf.resource]
+        op_type = "XlaLaunch"
+        attrs = {
+            "function": function,
+            "Tconstants": types([]),
+            "Targs": types(values),
+            "Nresources": tf.AttrValue(i=len(inputs) - len(values)),
+            "Tresults": types(outputs),
+        }
+    else:
+        op_type = "StatefulPartitionedCall"
+        attrs = {
+            "f": function,
+            "Tin": types(inputs),
+            "Tout": types(outputs),
+            "_XlaMustCompile": tf.AttrValue(b=True),
+        }
+    call = graph.create_op(
+        op_type, list(inputs), [t.dtype for t in outputs], name="xla", attrs=attrs
+    )
+    for result, output in zip(call.outputs, outputs):
+        result.set_shape(output.shape)
+    return call
+
+
+def _function_definition(
+    name: str, ops: Sequence[Operation], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> Any:
+    definition = function_pb2.FunctionDef(signature={"name": name, "is_stateful": True})
+    names = {}
+    for index, tensor in enumerate(inputs):
+        names[tensor.name] = f"input_{index}"
+        definition.signature.input_arg.add(
+            name=f"input_{index}", type=tensor.dtype.as_datatype_enum
+        )
+    for op in ops:
+        tensors = iter(op.outputs)
+        for arg in op.op_def.output_arg:
+            count = op.get_attr(arg.number_attr) if arg.number_attr else 1
+            if arg.type_list_attr:
+                count = len(op.get_attr(arg.type_list_attr))
+            for index in range(count):
+                names[next(tensors).name] = f"{op.name}:{arg.name}:{index}"
+    members = set(ops)
+    for op in ops:
+        node = definition.node_def.add(name=op.name, op=op.type)
+        node.input.extend(names[tensor.name] for tensor in op.inputs)
+        node.input.extend(f"^{before.name}" for before in op.control_inputs if before in members)
+        for key, value in op.node_def.attr.items():
+            if not key.startswith("_"):
+                node.attr[key].CopyFrom(value)
+        if is_stateful(op) and not op.outputs:
+            key = f"effect_{len(definition.control_ret)}"
+            definition.signature.control_output.append(key)
+            definition.control_ret[key] = op.name
+    for index, tensor in enumerate(outputs):
+        definition.signature.output_arg.add(
+            name=f"output_{index}", type=tensor.dtype.as_datatype_enum
+        )
+        definition.ret[f"output_{index}"] = names[tensor.name]
+    return definition
+
+
+@contextlib.contextmanager
+def beside(op: Operation) -> Iterator[None]:
+    """Builds ops on the device of ``op``, and in the loop that it is in."""
+    graph = op.graph
+    with graph.control_dependencies(None), graph.device(op.device):
+        graph._set_control_flow_context(control_context(op))
+        yield
+
+
 # Sessions
 
 
@@ -182,30 +293,36 @@ def is_closed(sess: Session) -> bool:
 def runs_unobserved(sess: Session) -> bool:
     """False for sessions whose hooks, debuggers or subclasses must see every ``run``."""
     run = getattr(sess.run, "__func__", None)
-    return getattr(run, "__module__", None) == _session.__name__
+    is_plain = getattr(run, "__module__", None) == _session.__name__
+    return is_plain or getattr(run, "may_be_bypassed", False)
+
+
+def serial_pool(sess: Session, devices: int) -> int | None:
+    """The ``inter_op_thread_pool`` that runs one op at a time, if this session has one."""
+    if sess.sess_str:  # a server chooses its own threads
+        return None
+    if devices == 1 and not IS_V1:
+        return -1  # the caller's thread
+    pools = sess._config.session_inter_op_thread_pool if sess._config else []
+    return next((index for index, pool in enumerate(pools) if pool.num_threads == 1), None)
 
 
 def compile_run(
-    sess: Session, fetches: Any, feeds: Sequence[Tensor]
+    sess: Session, fetches: Any, feeds: Sequence[Tensor], pool: int = 0
 ) -> Callable[[Sequence[Any]], Any]:
     """``sess.run`` for fixed fetches and feeds, less most of its Python cost.
 
     The result takes one array per feed, each of the feed's own dtype.
     """
-
-    def ordinary(values: Sequence[Any]) -> Any:
-        return sess.run(fetches, dict(zip(feeds, values)))
-
-    if not runs_unobserved(sess):
-        return ordinary
     handler = _session._FetchHandler(sess.graph, fetches, {})
     options = config_pb2.CallableOptions(
         feed=[tensor.name for tensor in feeds],
         fetch=[tensor.name for tensor in handler.fetches()],
         target=[op.name for op in handler.targets()],
+        run_options=tf.RunOptions(inter_op_thread_pool=pool),
     )
     if set(options.feed) & set(options.fetch):
-        return ordinary
+        return lambda values: sess.run(fetches, dict(zip(feeds, values)))
     call = sess._make_callable_from_options(options)
 
     def fast(values: Sequence[Any]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import os
 import warnings
 from typing import Any, Mapping, Optional, Sequence, Union
 
@@ -35,6 +36,10 @@ def host_of(device: str) -> str:
     spec = parse(device)
     spec.device_type, spec.device_index = "CPU", 0
     return spec.to_string()
+
+
+def count_with_host(devices: Sequence[str]) -> int:
+    return len({parse(device).to_string() for device in [*devices, host_of(devices[0])]})
 
 
 def resolve(devices: Devices, group: Any = None) -> list[str]:
@@ -81,7 +86,7 @@ def require_in_session(sess: Session, devices: Sequence[str]) -> None:
             )
 
 
-def session_config(devices: Devices = None) -> Any:
+def session_config(devices: Devices = None, *, threads: int | None = None) -> Any:
     """A ``ConfigProto`` for a session that has these devices.
 
     It creates logical CPU devices as needed, lets GPU memory grow on demand, and allows soft
@@ -89,12 +94,16 @@ def session_config(devices: Devices = None) -> Any:
 
     Args:
         devices: a count, a list of names, or None for every GPU.
+        threads: the CPU threads that share the work of one op. By default all cores, or 1 if CPU
+            towers already fill them. Small models run faster with 1. TensorFlow takes this number
+            from a process's first session.
 
     Raises:
         ValueError: a named device does not exist on this machine.
     """
+    names = resolve(devices)
     cpus = 1
-    for name in resolve(devices):
+    for name in names:
         spec = parse(name)
         if spec.device_type == "CPU":
             cpus = max(cpus, spec.device_index + 1)
@@ -105,7 +114,18 @@ def session_config(devices: Devices = None) -> Any:
             )
     config = tf.ConfigProto(device_count={"CPU": cpus}, allow_soft_placement=True)
     config.gpu_options.allow_growth = True
+    if threads is not None:
+        config.intra_op_parallelism_threads = whole_number("threads", threads)
+    elif not any(map(is_gpu, names)) and cpus >= _cores():
+        config.intra_op_parallelism_threads = 1
+    # Runs use the first pool. Feeds try the second for steps too short to gain from threads.
+    config.session_inter_op_thread_pool.add()
+    config.session_inter_op_thread_pool.add(num_threads=1)
     return config
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def trace_options() -> Any:

@@ -58,5 +58,5 @@ class Buffer:
             words = tf.reshape(words, [-1, count, dtype.size // _WORD])
         flat = tf.reshape(tf.bitcast(words, dtype), [-1, count])
         if count > self._elements:
-            flat = tf.slice(flat, [0, 0], [-1, self._elements])
+            flat = flat[:, : self._elements]
         return tf.cast(tf.reshape(flat, [-1, *self._row_shape]), self._dtype)

@@ -128,7 +128,7 @@ class Feed:
                 raise ValueError("the session runs another graph than the one this was built in")
             _devices.require_in_session(_compat.plain_session(sess), self.devices)
             self._end_run()
-            self._runner = Runner(sess)
+            self._runner = Runner(sess, _devices.count_with_host(self.devices))
             # For our own housekeeping, which must not trigger a MonitoredSession's hooks.
             self._quiet = Runner(_compat.plain_session(sess))
 

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Hashable, Mapping, Sequence
+import functools
+from typing import Any, Hashable, Mapping, Sequence
 
 import numpy as np
 
 from multigpu_tf import _compat
 from multigpu_tf._compat import Session, Tensor, tf
+from multigpu_tf._feeds.pools import PoolChooser
 
 _CACHE_LIMIT = 64
 
 
 class Runner:
-    def __init__(self, sess: Session) -> None:
+    def __init__(self, sess: Session, devices: int | None = None) -> None:
+        """Given the number of ``devices``, it also looks for the faster thread pool."""
         self.sess = sess
+        self._devices = devices
         # Each entry keeps its fetches alive, so that the ids in its key stay theirs.
-        self._compiled: dict[Hashable, tuple[Callable[[Sequence[Any]], Any], Any]] = {}
+        self._compiled: dict[Hashable, tuple[PoolChooser, Any]] = {}
 
     def run(
         self,
@@ -24,23 +28,29 @@ class Runner:
         feeds: Sequence[Tensor] = (),
         values: Sequence[Any] = (),
         feed_dict: Mapping[Any, Any] | None = None,
+        steps: int = 1,
         **trace: Any,
     ) -> Any:
         """``feeds`` and ``values`` are ours and exact in dtype; ``feed_dict`` is the user's."""
+        sess = self.sess
         extra = None if trace else _plain_arrays(feed_dict or {})
-        if extra is None or not _compat.runs_unobserved(self.sess):
-            return self.sess.run(
-                fetches, {**(feed_dict or {}), **dict(zip(feeds, values))}, **trace
-            )
+        if extra is None or not _compat.runs_unobserved(sess):
+            return sess.run(fetches, {**(feed_dict or {}), **dict(zip(feeds, values))}, **trace)
         if feed_dict:
             feeds, values = [*feeds, *feed_dict], [*values, *extra]
         key = (_identify(fetches), *map(id, feeds))
-        if key not in self._compiled:
+        entry = self._compiled.get(key)
+        if entry is None:
             if len(self._compiled) >= _CACHE_LIMIT:
                 del self._compiled[next(iter(self._compiled))]
-            call = _compat.compile_run(self.sess, fetches, feeds)
-            self._compiled[key] = (call, (tf.nest.flatten(fetches), feeds))
-        return self._compiled[key][0](values)
+            # A copy of the containers, which the caller may go on to change.
+            fetches = tf.nest.map_structure(lambda fetch: fetch, fetches)
+            chooser = PoolChooser(
+                functools.partial(_compat.compile_run, sess, fetches, feeds),
+                None if self._devices is None else _compat.serial_pool(sess, self._devices),
+            )
+            entry = self._compiled[key] = (chooser, fetches)
+        return entry[0].run(values, steps)
 
 
 def _identify(fetches: Any) -> Hashable:

@@ -20,15 +20,12 @@ def shift_op_seeds(ops: Sequence[Operation], shift: int) -> None:
 
 
 def read_variables_once(ops: Sequence[Operation]) -> None:
-    """Merges repeated reads of a variable, each of which would cross to the tower's device."""
-    written = {variable for op in ops for variable in _graphs.written_by(op)}
-    first: dict[Any, Operation] = {}
+    """Merges reads of a variable that nothing orders apart. Each would cross devices anew."""
+    first: dict[Any, Any] = {}
     for op in ops:
         # A variable's own read is what fetching the variable gives.
-        if op.type != "ReadVariableOp" or op.name.endswith("/Read/ReadVariableOp"):
-            continue
-        if _graphs.variable_behind(op.inputs[0]) not in written:
-            key = (op.inputs[0].name, _compat.control_context(op), *op.control_inputs)
+        if op.type == "ReadVariableOp" and not op.name.endswith("/Read/ReadVariableOp"):
+            key = (op.inputs[0].name, _compat.control_context(op), frozenset(op.control_inputs))
             kept = first.setdefault(key, op)
             if kept is not op:
                 _compat.redirect(op.outputs[0], kept.outputs[0])

@@ -90,10 +90,10 @@ def merge(name: str, values: Sequence[Any], towers: Sequence[Tower], rows: Any) 
             parts = on_each(lambda tower, _: _weighted(tensors[tower.index], tower.share))
             return Merged("mean", _add(parts), tensors, parts, rows)
         if rule is Mean:
-            sums, weights, own = zip(*on_each(lambda t, v: _mean_parts(t, tensors[t.index], v)))
+            sums, weights, means = zip(*on_each(lambda t, v: _mean_parts(t, tensors[t.index], v)))
             weight = _add(weights)
             value = tf.math.divide_no_nan(_add(sums), weight)
-            return Merged("mean", value, list(own), list(sums), weight, weights)
+            return Merged("mean", value, list(means), list(sums), weight, weights)
         kind = rule.__name__.lower()
         own = on_each(lambda tower, v: reduce(kind, _number(tensors[tower.index]), v.axis))
         parts = on_each(

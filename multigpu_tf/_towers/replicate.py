@@ -73,13 +73,15 @@ class Replicator:
         )
         tower.ops = [op for op in tower.ops if op not in setup]
         asked = {index for indices in self._asked_as.values() for index in indices}
-        self._held = set(range(len(self.made))) - asked
+        self._held |= set(range(len(self.made))) - asked
         before = len(self._collections_before.get(_REGULARIZERS, []))
         self._layer_regularizers = self._graph.get_collection(_REGULARIZERS)[before:]
 
     def _create(self, create: Callable[..., Variable], **kwargs: Any) -> Variable:
         if kwargs.get("use_resource") is None:
             kwargs["use_resource"] = True
+        # dynamic_rnn asks for a cached read, which a loop of steps would never refresh.
+        kwargs["caching_device"] = None
         with contextlib.ExitStack() as stack:
             # Initial values are those of the user's seed on every rank.
             stack.enter_context(_graph_seed(self._graph, self._graph_seed))
@@ -91,6 +93,9 @@ class Replicator:
             for key in self._graph.get_all_collection_keys()
             if any(entry is variable for entry in self._graph.get_collection_ref(key)[-1:])
         ]
+        # A template refuses to see the trainable variables grow during its later calls.
+        if _compat.inside_template():
+            self._held.add(len(self.made))
         self.made.append(_Made(variable, keys))
         return variable
 

@@ -66,8 +66,9 @@ class Towers:
             devices = _devices.resolve(devices, group)
         shards, self.devices = as_shards(inputs, devices)
         self.shares = shards.shares
+        self._rows = shards.rows
         self._graph = tf.get_default_graph()
-        self._group = group if group is not None and group.size > 1 else None
+        self._group: Any = group if group is not None and group.size > 1 else None
 
         self._towers: list[Tower] = []
         for index, (device, shard) in enumerate(zip(self.devices, shards.columns)):
@@ -75,7 +76,7 @@ class Towers:
             with tf.device(device):
                 if not tf.is_tensor(tower.share):
                     tower.live = None if tower.share else tf.constant(False)
-                elif index > 0 or self._group is not None:
+                else:
                     tower.live = tower.share > 0
             tower_fn.call(tower, shard, group.rank if group is not None else 0)
             if not isinstance(tower.outputs, Mapping):
@@ -85,7 +86,7 @@ class Towers:
             self._towers.append(tower)
 
         with tf.name_scope("mg_reduction"):
-            self._merge(shards.rows)
+            self._merge()
         self._layout = structure.map_leaves(lambda *_: None, self._towers[0].outputs)
         self.outputs = structure.fill(self._layout, {n: m.value for n, m in self._global.items()})
         with tf.device(self.devices[0]):
@@ -93,7 +94,7 @@ class Towers:
         if is_first_build and training:
             edits.warn_of_stray_writes(self._towers, [tf.nest.flatten(own) for own in self])
 
-    def _merge(self, rows: Any) -> None:
+    def _merge(self) -> None:
         by_tower = [structure.leaves(tower.outputs) for tower in self._towers]
         for index, outputs in enumerate(by_tower):
             if set(outputs) != set(by_tower[0]):
@@ -101,7 +102,7 @@ class Towers:
                     f"tower {index} returns {sorted(outputs)}, but tower 0 {sorted(by_tower[0])}"
                 )
         self._local = self._global = {
-            name: merge(name, [outputs[name] for outputs in by_tower], self._towers, rows)
+            name: merge(name, [outputs[name] for outputs in by_tower], self._towers, self._rows)
             for name in by_tower[0]
         }
         if self._group is not None:
@@ -163,7 +164,7 @@ class Towers:
         return variables
 
     def _loss_names(self, loss: str | Sequence[str]) -> list[str]:
-        names = list(loss) if isinstance(loss, (list, tuple)) else [loss]
+        names: list[Any] = list(loss) if isinstance(loss, (list, tuple)) else [loss]
         for name in names or [None]:
             if not isinstance(name, str) or name not in self._local:
                 raise ValueError(
@@ -212,8 +213,8 @@ class Towers:
             if over_ranks and weight is not None:
                 # Every rank reports the whole weight, so the parts would be averaged, not added.
                 gradients = [slices.scale(gradient, self._group.size) for gradient in gradients]
-            live = self._towers[0].live
-            if live is not None:
+            if self._group is not None and tf.is_tensor(self._rows):
+                live = self._rows > 0
                 gradients = [_nothing_unless(live, gradient) for gradient in gradients]
         return Partial(gradients, variables, weight)
 

@@ -18,7 +18,7 @@ from multigpu_tf._training import position
 from multigpu_tf._training.position import Position
 
 _STATE, _PARTIAL, _DAMAGED = ".resume.json", ".partial", ".damaged"
-_NAME = re.compile(r"model\.ckpt-(\d+)([._].*)")
+_NAME = re.compile(r"model\.ckpt-(\d+)((?:\.index|\.data-|\.resume\.json|_temp).*)")
 
 _files = tf.io.gfile
 _log = logging.getLogger("multigpu_tf")

@@ -111,6 +111,7 @@ class EpochRunner:
 
     def _one_by_one(self, items: Iterator[Any]) -> Generator[Chunk, None, None]:
         program, seconds = self._program, self._seconds
+        record = program.record if self._loop is None else program.record_after_loop
         closing: collections.deque[bool] = collections.deque()
         if self._accumulate > 1:
             items = _noting_ends(items, self._accumulate, closing)
@@ -124,7 +125,7 @@ class EpochRunner:
                 started = time.perf_counter()
                 seconds["waiting"] += started - asked
                 trace = self._trace(step.rows) if closes else {}
-                records.append(step.run(program.record, feed_dict, **trace))
+                records.append(step.run(record, feed_dict, **trace))
                 rows.append(step.rows)
                 seconds["computing"] += time.perf_counter() - started
                 if closes:

@@ -203,9 +203,12 @@ class Fit:
         position.history = dict(self.history)
         scale = self._program.update.dynamic_scale
         position.loss_scale = None if scale is None else scale.state(self._plain)
-        self._ranks.on_leader(
-            lambda: checkpoints and checkpoints.save(self._plain, self._step_number(), position)
-        )
+
+        def write() -> None:
+            if checkpoints is not None:
+                checkpoints.save(self._plain, self._step_number(), position)
+
+        self._ranks.on_leader(write)
         self._unsaved = False
 
     def _step_number(self) -> int:

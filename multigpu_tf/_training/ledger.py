@@ -34,7 +34,7 @@ class Ledger:
         self._examples = 0
 
     def enter(self, chunk: Chunk) -> None:
-        """Advances the position. Raises ``FloatingPointError`` for a bad step that is not skipped."""
+        """Advances the position. Raises ``FloatingPointError`` for a bad step not skipped."""
         position, history = self._position, self._history
         last = chunk.records[-1]
         is_bad = not (

@@ -16,14 +16,14 @@ def written_variables(record: Tensor) -> set[Operation]:
 
 
 def find(
-    record: Tensor, inside: set[Operation], inputs: Iterable[Tensor], written: set[Operation]
+    results: list[Tensor], inside: set[Operation], inputs: Iterable[Tensor], written: set[Operation]
 ) -> str | None:
-    """Why the step that gives ``record`` cannot repeat in one run, and the way out; or None.
+    """Why the step that gives ``results`` cannot repeat in one run, and the way out; or None.
 
     A tensor made outside a loop is evaluated once per run, so it must not vary between steps.
     """
     given = _graphs.ancestors(inputs)
-    needed = sorted(_graphs.ancestors([record], lambda op: op not in given), key=lambda op: op.name)
+    needed = sorted(_graphs.ancestors(results, lambda op: op not in given), key=lambda op: op.name)
     for op in needed:
         for index, tensor in enumerate(op.inputs):
             variable = tensor.op

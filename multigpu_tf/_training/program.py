@@ -57,9 +57,10 @@ class Program:
                 self.update = Update(objectives.resolve(entries, self.towers), options)
                 accumulator = self.update.accumulator
                 self.closes = tf.placeholder(tf.bool, []) if accumulator else None
-                self.record = self.update.build(self.towers, self.closes)
+                self.record, _ = self.update.build(self.towers, self.closes)
                 self.clear_accumulator = accumulator.clear() if accumulator else None
 
+        use_jit = use_jit and jit.is_available()
         self.loop: Loop | None = None
         self.obstacle: str | None = None
         if feed != "staged":
@@ -67,10 +68,15 @@ class Program:
             if not isinstance(resident, ResidentFeed):
                 resident = ResidentFeed(schema, share, devices)
             self._build_loop(resident, set(step_ops), use_jit)
-        if use_jit and not (feed == "resident" and self.loop):
-            jit.compile_by_device(step_ops, self.record)
+        # XLA compiles anew for each batch size, which the loop's one short batch would not repay.
+        self.record_after_loop = self.record
+        if use_jit:
+            with _graphs.recording_ops() as ops, tf.name_scope("mg_jit"):
+                self.record, _ = self._build_step(self.feed._shards, self.closes)
+            self._note_calls(jit.compile_by_device(ops, [self.record]))
 
-        evaluation_feed = feed_class(schema, share, devices)
+        # Evaluation reads each row once, so keeping the data on the devices would gain nothing.
+        evaluation_feed = StagedFeed(schema, share, devices)
         with tf.name_scope("mg_evaluate"):
             towers = Towers(replicator, evaluation_feed, training=False, group=group)
         self.evaluator = Evaluator(towers, evaluation_feed, self.ranks)
@@ -78,29 +84,43 @@ class Program:
     def _build_loop(self, feed: ResidentFeed, step_ops: set[Operation], use_jit: bool) -> None:
         written = obstacles.written_variables(self.record)
         inputs = tf.nest.flatten([list(part) for part in self.feed._shards[:2]])
-        if not self._agree(obstacles.find(self.record, step_ops, inputs, written)):
+        if not self._agree(obstacles.find([self.record], step_ops, inputs, written)):
             return
-
-        def step(shards: Shards, closes: Tensor | None) -> Tensor:
-            towers = Towers(self._replicator, shards, feed.devices, group=self._group)
-            if list(records.scalars(towers._local)) != list(self.scalars):
-                raise ValueError("its scalar outputs differ from call to call")
-            with tf.device(feed.devices[0]):
-                return self.update.build(towers, closes)
 
         width = self.record.shape.as_list()[0]
         try:
             with tf.device(_devices.host_of(feed.devices[0])):
-                loop = Loop(feed, step, width, self.update.options.accumulate, self.ranks.many)
+                loop = Loop(
+                    feed,
+                    self.batch_size,
+                    self._build_step,
+                    width,
+                    self.update.options.accumulate,
+                    self.ranks.many,
+                )
         except Exception as error:
             if self.ranks.many:  # the others may be waiting in the middle of their loop
                 raise
             self._agree(f"the step cannot be built in a tf.while_loop ({error}). Change that part")
             return
-        if self._agree(obstacles.find(loop.table, set(loop.ops), loop.inputs, written)):
-            self.loop = loop
-            if use_jit:
-                jit.compile_by_device(loop.ops, loop.table)
+        if not self._agree(obstacles.find(loop.results, set(loop.ops), loop.inputs, written)):
+            return
+        self.loop = loop
+        if use_jit and not loop.compile_whole():
+            self._note_calls(jit.compile_by_device(loop.ops, loop.results))
+
+    def _build_step(self, shards: Shards, closes: Tensor | None) -> tuple[Tensor, Tensor]:
+        towers = Towers(self._replicator, shards, self.feed.devices, group=self._group)
+        if list(records.scalars(towers._local)) != list(self.scalars):
+            raise ValueError("the tower function's scalar outputs differ from call to call")
+        with tf.device(self.feed.devices[0]):
+            return self.update.build(towers, closes)
+
+    def _note_calls(self, calls: Mapping[Operation, Sequence[Operation]]) -> None:
+        names = self.update.op_names
+        for call, ops in calls.items():
+            if 2 * sum(op.name in names for op in ops) > len(ops):
+                names.add(call.name)
 
     def _agree(self, obstacle: str | None) -> bool:
         self.obstacle = next(filter(None, self.ranks.gather(obstacle)), None)

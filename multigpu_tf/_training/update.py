@@ -9,7 +9,7 @@ from multigpu_tf._compat import Operation, Tensor, tf
 from multigpu_tf._gradients import slices
 from multigpu_tf._gradients.reduce import sum_gradients
 from multigpu_tf._gradients.slices import Gradient
-from multigpu_tf._towers import ranks
+from multigpu_tf._towers import edits, ranks
 from multigpu_tf._towers.partial import Partial
 from multigpu_tf._towers.towers import Towers
 from multigpu_tf._training import accumulate, clipping, guard, records
@@ -36,8 +36,8 @@ class Update:
         self.dynamic_scale = DynamicScale() if options.loss_scale == "dynamic" else None
         self.op_names: set[str] = set()  # of the ops that follow the reduction, for timelines
 
-    def build(self, towers: Towers, closes: Tensor | None) -> Tensor:
-        """The step's record; computing it runs the step.
+    def build(self, towers: Towers, closes: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The step's record, which runs the step, and whether the step was finite.
 
         ``closes`` says whether this batch is the last of its update, when accumulating.
         """
@@ -58,7 +58,7 @@ class Update:
                 towers._towers, towers.update_op, [*measured, *map(slices.values_of, gradients)]
             )
 
-            def finish(partials: list[Partial], loss: Tensor) -> Tensor:
+            def finish(partials: list[Partial], loss: Tensor) -> tuple[Tensor, Tensor]:
                 if towers._group is not None:
                     with tf.name_scope("mg_reduction"):
                         partials, (loss,) = ranks.merge_gradients(towers._group, partials, [loss])
@@ -69,14 +69,16 @@ class Update:
                 return self._judge(towers, merged, loss, measured, writes, scale_state)
 
             if self.accumulator is None:
-                record = finish(partials, loss)
+                record, good = finish(partials, loss)
             else:
                 record = self._accumulate(
                     self.accumulator, partials, loss, measured, closes, finish
                 )
+                good = tf.is_finite(record[records.HALF_SQUARED_NORM] * 0 + record[records.LOSS])
         tf.get_collection_ref(tf.GraphKeys.TRAIN_OP)[:] = train_ops
+        edits.read_variables_once(ops)
         self.op_names.update(op.name for op in ops)
-        return record
+        return record, good
 
     def _accumulate(
         self,
@@ -85,14 +87,14 @@ class Update:
         loss: Tensor,
         measured: list[Tensor],
         closes: Tensor,
-        finish: Callable[[list[Partial], Tensor], Tensor],
+        finish: Callable[[list[Partial], Tensor], tuple[Tensor, Tensor]],
     ) -> Tensor:
         totals, loss = accumulator.add(partials, loss)
         pending = records.pack([tf.zeros_like(loss)] * records.VERDICT_WIDTH + measured)
         return guard.branch(
             closes,
             guard.after(accumulator.totals(), pending),
-            lambda _: guard.after([accumulator.clear()], finish(accumulate.means(totals), loss)),
+            lambda _: guard.after([accumulator.clear()], finish(accumulate.means(totals), loss)[0]),
             lambda record: guard.after([accumulator.keep()], record),
         )
 
@@ -114,7 +116,7 @@ class Update:
         measured: list[Tensor],
         writes: guard.TowerWrites,
         scale_state: tuple[Tensor, Tensor] | None,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         for objective, gradients in zip(self._objectives, merged):
             if all(gradient is None for gradient in gradients):
                 raise ValueError(
@@ -135,7 +137,7 @@ class Update:
         record = guard.branch(good, record, apply, lambda it: guard.after(writes.undo(), it))
         if self.dynamic_scale and scale_state:
             record = guard.after([self.dynamic_scale.adjust(scale_state, good, loss)], record)
-        return record
+        return record, good
 
     def _apply(
         self, merged: list[list[Gradient]], halves: list[Tensor], before: list[Operation]

@@ -1,0 +1,39 @@
+"""That ``jit=True`` compiles. Its values are tested beside those of the other options."""
+
+import json
+
+import pytest
+
+import multigpu_tf as mg
+from tests.core.test_conformance import embedding
+from tests.support import IS_V1, devices, mlp, session, sgd, table
+
+pytestmark = [
+    pytest.mark.usefixtures("graph"),
+    pytest.mark.skipif(IS_V1, reason="needs TensorFlow 2"),
+]
+
+
+def traced_ops(tmp_path, tower, towers, **options):
+    data = table(24)
+    trainer = mg.Trainer(tower, sgd(0.1), data, 6, devices(towers), jit=True, **options)
+    with session(towers) as sess:
+        trainer.fit(sess, data, timeline=tmp_path / "trace.json")
+    return json.loads((tmp_path / "trace.json").read_text())["multigpu_tf"]["ops"]
+
+
+def test_one_device_compiles_the_whole_loop(tmp_path):
+    types = [op["op"] for op in traced_ops(tmp_path, mlp, 1)]
+    assert types.count("XlaLaunch") == 1 and "Merge" not in types
+
+
+@pytest.mark.parametrize("feed", ["staged", "resident"])
+def test_each_tower_is_compiled_on_its_device(tmp_path, feed):
+    ops = traced_ops(tmp_path, mlp, 3, feed=feed)
+    assert not any("MatMul" in op["op"] for op in ops)
+    calls = {op["device"] for op in ops if op["op"] == "StatefulPartitionedCall"}
+    assert len(calls) == len(set(devices(3)))
+
+
+def test_an_op_that_xla_would_change_is_left_out(tmp_path):
+    assert "ResourceGather" in {op["op"] for op in traced_ops(tmp_path, embedding, 1)}
