@@ -17,4 +17,6 @@ def quiet_ray_environment(tmp_path):
         "HOME": str(home),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        # At Ray's usual low priority, its workers would starve beside other tests.
+        "RAY_worker_niceness": "0",
     }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import pickle
 import threading
 from concurrent.futures import Future
@@ -15,10 +16,11 @@ from multigpu_tf._checks import whole_number
 from multigpu_tf._compat import Graph, Session, Tensor, tf
 from multigpu_tf.distributed import _collectives
 from multigpu_tf.distributed._collectives import Team
-from multigpu_tf.distributed._errors import GroupError, describe
+from multigpu_tf.distributed._errors import GroupError
 from multigpu_tf.distributed._host import Channel
 from multigpu_tf.distributed._reductions import Reduction, numeric_array
 from multigpu_tf.distributed._runtime import CLOSED, Runtime
+from multigpu_tf.distributed._variables import copy_from_rank_0
 
 
 class Group:
@@ -150,31 +152,10 @@ class Group:
             RuntimeError: the ranks' variables differ in name, shape or dtype.
         """
         variables = _weights.select_variables(sess.graph, var_list, tf.GraphKeys.GLOBAL_VARIABLES)
-        if self.size == 1:
-            return self._require_open()
-        layout = {
-            variable.op.name: f"{variable.dtype.base_dtype.name} of shape {variable.shape}"
-            for variable in variables
-        }
-        weights, problem = {}, None
-        if self.rank == 0:
-            try:
-                weights = _weights.get_weights(sess, variables)
-            except tf.errors.OpError as error:
-                problem = f"rank 0 cannot read its variables: {describe(error)}"
-        first = (layout, weights, problem) if self.rank == 0 else None
-        expected, weights, problem = self._exchange("broadcast_variables()", first)[0]
-        for name in sorted({*layout, *expected}):
-            if not problem and layout.get(name) != expected.get(name):
-                problem = (
-                    f"the ranks have different models: variable {name!r} is "
-                    f"{expected.get(name, 'absent')} on rank 0 and {layout.get(name, 'absent')} "
-                    f"on rank {self.rank}"
-                )
-        for found in filter(None, self._exchange("broadcast_variables()", problem)):
-            raise GroupError(found)
-        if self.rank != 0:
-            _weights.set_weights(sess, weights)
+        self._require_open()
+        if self.size > 1:
+            exchange = functools.partial(self._exchange, "broadcast_variables()")
+            copy_from_rank_0(sess, variables, self.rank, exchange)
 
     # What Towers and Trainer use besides.
 

@@ -19,6 +19,8 @@ class Layout:
     # How many GPUs each of the ranks that see this rank's GPUs wants, and which of them we are.
     gpus_wanted: list[int | None]
     gpu_position: int
+    # This rank's part of the cores that it shares with other ranks.
+    cores: int
 
 
 def meet(links: Links, place: Place, port: int, gpus_wanted: int | None) -> Layout:
@@ -31,6 +33,7 @@ def meet(links: Links, place: Place, port: int, gpus_wanted: int | None) -> Layo
             "beside_rank_0": place.rank == 0 or near == far or is_loopback(near),
             "machine": socket.gethostname(),
             "local_rank": place.local_rank,
+            "cores": _usable_cores(),
             "gpus_seen": os.environ.get("CUDA_VISIBLE_DEVICES"),
             "gpus_wanted": gpus_wanted,
         }
@@ -55,10 +58,18 @@ def meet(links: Links, place: Place, port: int, gpus_wanted: int | None) -> Layo
     if place.owns_gpus:
         rivals = [own]
     rivals.sort(key=lambda entry: entry["local_rank"])
+    sharing_cores = sum(entry["cores"] == own["cores"] for entry in neighbours)
     return Layout(
         servers=servers,
         one_host=one_host,
         local_rank=own["local_rank"],
         gpus_wanted=[entry["gpus_wanted"] for entry in rivals],
         gpu_position=rivals.index(own),
+        cores=max(1, len(own["cores"]) // sharing_cores),
     )
+
+
+def _usable_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))

@@ -6,12 +6,14 @@ and it cannot say who is late. So the collectives run without one, and this keep
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from typing import Any, Callable, Hashable, Mapping
 
 from multigpu_tf.distributed._errors import name_ranks
 from multigpu_tf.distributed._links import Links
+from multigpu_tf.distributed._queue import in_background
 
 # The collectives now in progress in this process, each with the ranks that it needs.
 Waits = Mapping[Hashable, range]
@@ -22,27 +24,25 @@ _ANSWER_SECONDS = 2.0
 
 
 class Monitor:
-    def __init__(
-        self, links: Links, timeout: float, waits: Callable[[], Waits], abort: Callable[[], None]
-    ) -> None:
+    def __init__(self, links: Links, timeout: float, abort: Callable[[], None]) -> None:
         """``abort`` is called once, from another thread, after the group has failed."""
         self.failure: str | None = None
-        self._links, self._timeout, self._waits, self._abort = links, timeout, waits, abort
+        self._links, self._timeout, self._abort = links, timeout, abort
         self._changed = threading.Condition()
         self._stopped = False
-        self._waiting = False
+        self._last_seen_waiting: dict[Callable[[], Waits], float] = {}
         self._hub_is_gone = False
         self._ready = 0
         # By rank: when it left and why; and whether it was in a collective at the roll call.
         self._left: dict[int, tuple[float, str]] = {}
         self._answers: dict[int, bool] = {}
 
-    def start(self) -> None:
-        threading.Thread(target=self._keep_time, name="multigpu_tf-clock", daemon=True).start()
+    def start(self, *sources: Callable[[], Waits]) -> None:
+        """Each source of waits gets its own clock, as asking a busy session can take long."""
+        for waits in sources:
+            in_background(self._keep_time, waits)
         for rank in self._links.peers:
-            threading.Thread(
-                target=self._listen, args=(rank,), name="multigpu_tf-link", daemon=True
-            ).start()
+            in_background(self._listen, rank)
 
     def rendezvous(self) -> None:
         """Returns on rank 0 once all ranks have called it, and on the others at once."""
@@ -97,7 +97,7 @@ class Monitor:
                 self._links.send(message, but=source)
             if "failed" in message:
                 self.failure = message["failed"]
-                threading.Thread(target=self._abort, name="multigpu_tf-abort", daemon=True).start()
+                in_background(self._abort)
             elif "left" in message:
                 rank = message["left"]
                 self._left[rank] = (time.monotonic(), f"rank {rank} {message['why']}")
@@ -108,7 +108,9 @@ class Monitor:
 
     def _answer_roll_call(self) -> None:
         if self._links.rank not in self._answers:
-            self._announce({"present": self._links.rank, "waiting": self._waiting})
+            seen = max(self._last_seen_waiting.copy().values(), default=-math.inf)
+            waiting = time.monotonic() - seen < self._timeout / 2
+            self._announce({"present": self._links.rank, "waiting": waiting})
 
     def _listen(self, rank: int) -> None:
         try:
@@ -122,12 +124,12 @@ class Monitor:
                     self._hub_is_gone = True
                     self._changed.notify_all()
 
-    def _keep_time(self) -> None:
+    def _keep_time(self, source: Callable[[], Waits]) -> None:
         began: dict[Hashable, float] = {}
         period = min(1.0, self._timeout / 10)
         while not self._wait_for(self._over, period):
-            waits, now = self._waits(), time.monotonic()
-            self._waiting = bool(waits)
+            waits, now = source(), time.monotonic()
+            self._last_seen_waiting[source] = now if waits else -math.inf
             began = {wait: began.get(wait, now) for wait in waits}
             for wait, members in waits.items():
                 self._check(members, began[wait], now)

@@ -8,6 +8,14 @@ from concurrent.futures import Future
 from typing import Any, Callable
 
 
+def in_background(target: Callable[..., Any], *args: Any) -> threading.Thread:
+    """A running thread that does not hold up the process's exit."""
+    name = f"multigpu_tf-{target.__name__.strip('_')}"
+    thread = threading.Thread(target=target, args=args, name=name, daemon=True)
+    thread.start()
+    return thread
+
+
 class OperationQueue:
     """Unlike a thread pool, it can fail an operation that is stuck, and never blocks an exit."""
 
@@ -17,7 +25,7 @@ class OperationQueue:
         self._lock = threading.RLock()
         self._pending: list[Future[Any]] = []
         self._make_error: Callable[[], Exception] | None = None
-        threading.Thread(target=self._work, name="multigpu_tf-host", daemon=True).start()
+        in_background(self._work)
 
     def submit(self, job: Callable[[], Any]) -> Future[Any]:
         future: Future[Any] = Future()

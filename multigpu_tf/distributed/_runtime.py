@@ -6,6 +6,7 @@ import concurrent.futures
 import contextlib
 import ipaddress
 import itertools
+import os
 import re
 import threading
 import time
@@ -24,7 +25,7 @@ from multigpu_tf.distributed._host import HostGraph
 from multigpu_tf.distributed._links import Links
 from multigpu_tf.distributed._meeting import meet
 from multigpu_tf.distributed._monitor import Monitor
-from multigpu_tf.distributed._queue import OperationQueue
+from multigpu_tf.distributed._queue import OperationQueue, in_background
 from multigpu_tf.distributed._session import GroupSession
 
 # How long a collective has to fail by itself, before its session is closed under it.
@@ -60,8 +61,8 @@ class Runtime:
             self._links.close()
             raise
         self.queue = OperationQueue()
-        self._monitor = Monitor(self._links, timeout, self._waits, self._abort)
-        self._monitor.start()
+        self._monitor = Monitor(self._links, timeout, self._abort)
+        self._monitor.start(lambda: self._host_wait, self._session_waits)
         try:
             self.queue.submit(self._start_world).result()
         except BaseException as error:
@@ -81,7 +82,7 @@ class Runtime:
             config = tf.ConfigProto(
                 device_count=usual.device_count,
                 gpu_options=usual.gpu_options,
-                intra_op_parallelism_threads=usual.intra_op_parallelism_threads,
+                intra_op_parallelism_threads=_threads_per_op(layout.cores, self.devices),
             )
             config.gpu_options.visible_device_list = visible
             if not visible:
@@ -187,18 +188,18 @@ class Runtime:
                 raise GroupError(self._monitor.failure) from error
             raise
 
-    def _waits(self) -> dict[Hashable, range]:
-        waits = dict(self._host_wait)
-        for session in self._open_sessions():
-            for ticket, key in session.waits().items():
-                waits[id(session), ticket] = self._teams.get(key, self.world).members
-        return waits
+    def _session_waits(self) -> dict[Hashable, range]:
+        return {
+            (id(session), ticket): self._teams.get(key, self.world).members
+            for session in self._open_sessions()
+            for ticket, key in session.waits().items()
+        }
 
     def _abort(self) -> None:
         """Ends every collective, present and future. Variables survive where they can."""
         self.queue.close(lambda: GroupError(self._monitor.failure))
         self._disconnect()
-        threading.Thread(target=self._host.poison, daemon=True).start()
+        in_background(self._host.poison)
         time.sleep(_ABORT_SECONDS)
         for session in self._open_sessions():
             if session.waits():
@@ -224,11 +225,16 @@ class Runtime:
             self._disconnect()
             self._links.close()
             # Closing waits for the session's runs, and a run may be stuck for good.
-            closing = threading.Thread(target=self._close_sessions, daemon=True)
-            closing.start()
-            closing.join(_ABORT_SECONDS)
+            in_background(self._close_sessions).join(_ABORT_SECONDS)
 
     def _close_sessions(self) -> None:
         for session in self._open_sessions():
             session.close()
         self._host.close()
+
+
+def _threads_per_op(cores: int, devices: list[str]) -> int:
+    """By default every rank would use all of its host's cores, and all would slow each other."""
+    if "TF_NUM_INTRAOP_THREADS" in os.environ:
+        return 0
+    return 1 if len(devices) >= cores and not any(map(_devices.is_gpu, devices)) else cores

@@ -153,6 +153,10 @@ def test_broadcast_variables(group):
         assert sess.run(other) == group.rank + 5
         group.broadcast_variables(sess)
         assert sess.run(other) == 5
+        if group.rank == group.size - 1:
+            mg.set_weights(sess, {"other": 0})
+        group.broadcast_variables(sess)
+        assert sess.run(other) == (5 if group.size > 1 else 0)
 
 
 @on_ranks(4)
