@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import random
+import threading
 from typing import Iterator
 
 import numpy as np
 
 from multigpu_tf._checks import whole_number
+
+# Reseeding one generator takes a tenth of the time of making a new one.
+_generator = np.random.RandomState(0)
+_lock = threading.Lock()
 
 
 def choose_seed(seed: int | None) -> int:
@@ -23,7 +28,9 @@ def epoch_order(rows: int, shuffle: bool, seed: int, epoch: int) -> np.ndarray:
     if not shuffle:
         return np.arange(rows, dtype=np.int64)
     words = [(seed >> shift) & 0xFFFFFFFF for shift in range(0, max(seed.bit_length(), 1), 32)]
-    return np.random.RandomState([epoch, *words]).permutation(rows).astype(np.int64, copy=False)
+    with _lock:
+        _generator.seed([epoch, *words])
+        return _generator.permutation(rows).astype(np.int64, copy=False)
 
 
 def batch_count(rows: int, batch_size: int) -> int:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Any, Sequence
 
 from multigpu_tf._compat import Tensor, tf
+
+# Up to this size, crossing devices costs more in latency than packing costs in copies.
+SMALL_BYTES = 128 << 10
+FEWEST_WORTH_PACKING = 3
 
 
 def pack(tensors: Sequence[Tensor]) -> Tensor:
@@ -17,20 +21,36 @@ def unpack(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     return [tf.reshape(piece, tensor.shape) for piece, tensor in zip(pieces, like)]
 
 
+def repacked(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The same elements in fewer tensors: a flat buffer in place of all that came out of it."""
+    pieces: dict[Any, list[Tensor]] = {}
+    for tensor in tensors:
+        source = tensor.op.inputs[0].op if tensor.op.type == "Reshape" else None
+        pieces.setdefault(source if source and source.type == "SplitV" else None, []).append(tensor)
+    result = []
+    for split, found in pieces.items():
+        whole = split and sorted(t.op.inputs[0].value_index for t in found) == list(
+            range(len(split.outputs))
+        )
+        result += [split.inputs[0]] if whole else found
+    return result
+
+
 def buckets(tensors: Sequence[Tensor], limit_bytes: float) -> list[list[int]]:
     """Groups indices by dtype, from the last tensor to the first.
 
     That is the order in which a backward pass yields gradients, so the first buckets can travel
-    while it still runs. A tensor of unknown size gets a bucket of its own.
+    while it still runs. A tensor that is large, or of unknown size, gets a bucket of its own.
     """
     groups: list[list[int]] = []
     filling: dict[str, tuple[list[int], int]] = {}
     for index in reversed(range(len(tensors))):
         tensor = tensors[index]
-        if not tensor.shape.is_fully_defined():
+        known = tensor.shape.is_fully_defined()
+        size = tensor.shape.num_elements() * tensor.dtype.size if known else 0
+        if not known or size >= limit_bytes:
             groups.append([index])
             continue
-        size = tensor.shape.num_elements() * tensor.dtype.size
         group, used = filling.get(tensor.dtype.name, ([], 0))
         if not group or used + size > limit_bytes:
             group, used = [], 0

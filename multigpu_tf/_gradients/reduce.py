@@ -12,8 +12,6 @@ from multigpu_tf._gradients.slices import Gradient
 
 METHODS = ("auto", "add_n", "concat", "packed", "nccl")
 BUCKET_BYTES = 4 << 20
-# Below this size a GPU transfer costs more in latency than packing costs in copies.
-_AUTO_PACK_BYTES = 256 << 10
 
 _log = logging.getLogger("multigpu_tf")
 
@@ -48,11 +46,11 @@ def sum_gradients(
         how = method
         if how == "nccl" and not (on_gpus and len(set(sources)) == len(sources)):
             how, fell_back = "auto", True
-        limit = {"packed": BUCKET_BYTES, "nccl": BUCKET_BYTES}.get(how, 0)
-        if how == "auto" and on_gpus:
-            limit = _AUTO_PACK_BYTES
-        if len(sources) == 1:
-            how, limit = "add_n", 0
+        limit = {"packed": BUCKET_BYTES, "nccl": BUCKET_BYTES, "auto": packing.SMALL_BYTES}.get(
+            how, 0
+        )
+        if len(set(sources)) == 1 and (how == "auto" or len(sources) == 1):
+            limit = 0
         for bucket in packing.buckets([dense[index][0] for index in indices], limit):
             members = [indices[position] for position in bucket]
             with home_of(variables[members[0]]):
@@ -69,8 +67,8 @@ def _dense(gradient: Gradient, variable: Variable) -> Tensor:
 
 
 def _sum_bucket(bucket: Sequence[Sequence[Tensor]], method: str) -> list[Tensor]:
-    if len(bucket) == 1:
-        return [_add(bucket[0], method)]
+    if len(bucket) < (packing.FEWEST_WORTH_PACKING if method == "auto" else 2):
+        return [_add(tensors, method) for tensors in bucket]
     buffers = []
     for tower in zip(*bucket):
         with tf.device(tower[0].device):
@@ -85,10 +83,18 @@ def _add(tensors: Sequence[Tensor], method: str) -> Tensor:
         return _nccl_sum(tensors)
     wide = [slices.widen(tensor) for tensor in tensors]
     if method == "concat":
-        total = tf.reduce_sum(tf.concat([tf.expand_dims(tensor, 0) for tensor in wide], 0), 0)
+        total = tf.reduce_sum(_on_tower_axis(wide), 0)
     else:
         total = tf.add_n(wide)
     return tf.cast(total, tensors[0].dtype)
+
+
+def _on_tower_axis(tensors: Sequence[Tensor]) -> Tensor:
+    shape = tensors[0].shape
+    if shape.ndims and shape.is_fully_defined():
+        # One reshape in place of an op per tower.
+        return tf.reshape(tf.concat(tensors, 0), [len(tensors), *shape.as_list()])
+    return tf.concat([tf.expand_dims(tensor, 0) for tensor in tensors], 0)
 
 
 def _nccl_sum(tensors: Sequence[Tensor]) -> Tensor:

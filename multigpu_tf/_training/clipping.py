@@ -5,18 +5,17 @@ from __future__ import annotations
 from typing import Sequence
 
 from multigpu_tf._compat import Tensor, tf
-from multigpu_tf._gradients import slices
+from multigpu_tf._gradients import packing, slices
 from multigpu_tf._gradients.slices import Gradient
 
 
 def half_squared_norm(gradients: Sequence[Gradient]) -> Tensor:
     halves = []
-    for gradient in gradients:
-        if gradient is not None:
-            values = slices.values_of(gradient)
-            with tf.device(values.device):
-                values = tf.abs(values) if values.dtype.is_complex else slices.widen(values)
-                halves.append(tf.nn.l2_loss(values))
+    present = [slices.values_of(gradient) for gradient in gradients if gradient is not None]
+    for values in packing.repacked(present):
+        with tf.device(values.device):
+            values = tf.abs(values) if values.dtype.is_complex else slices.widen(values)
+            halves.append(tf.nn.l2_loss(values))
     return add_scalars(halves)
 
 

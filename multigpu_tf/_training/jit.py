@@ -9,8 +9,9 @@ from multigpu_tf import _compat, _devices, _graphs
 from multigpu_tf._compat import Operation, Tensor, tf
 from multigpu_tf._training import xla_ops
 
-# Launching compiled code costs as much as running a few small ops.
-_FEWEST_OPS = 12
+# Launching compiled code costs as much as running this many small ops, or a fifth as many products.
+_LAUNCH_COST = 40
+_PRODUCT_COST = 5
 
 _log = logging.getLogger("multigpu_tf")
 
@@ -53,11 +54,18 @@ def compile_by_device(
     fetched = {tensor.op for tensor in results}
     calls = {}
     for stretch in _stretches(needed, lambda op: op not in fetched and _can_compile(op)):
-        if len(stretch) >= _FEWEST_OPS:
+        if sum(map(_cost, stretch)) >= _LAUNCH_COST:
             call = _replace(stretch, needed)
             needed = (needed - set(stretch)) | {call}
             calls[call] = stretch
     return calls
+
+
+def _cost(op: Operation) -> float:
+    """Roughly, in small ops; one on a large tensor repays a launch alone."""
+    sizes = [t.shape.num_elements() or 0 for t in op.inputs if t.dtype != tf.resource]
+    is_product = "MatMul" in op.type or op.type in xla_ops.CONVOLUTIONS
+    return (_PRODUCT_COST if is_product else 1) + max(sizes, default=0) / 8192
 
 
 def _can_compile(op: Operation) -> bool:

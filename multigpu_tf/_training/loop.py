@@ -14,7 +14,7 @@ from multigpu_tf import _compat, _graphs
 from multigpu_tf._compat import Tensor, tf
 from multigpu_tf._feeds.resident import ResidentFeed
 from multigpu_tf._feeds.shards import Shards
-from multigpu_tf._training import jit
+from multigpu_tf._training import crossings, jit
 
 _MOST_BATCHES = 512
 _MOST_ROWS = 1 << 17
@@ -49,10 +49,12 @@ class Loop:
         self.inputs = [self._count, *parts, *feed._contents()]
 
         def body(index: Tensor, _: Tensor, table: Tensor) -> list[Tensor]:
-            with tf.name_scope("mg_input"):
-                shards = feed._planned_shards(parts, index)
-            closes = tf.equal((index + 1) % accumulate, 0) if accumulate > 1 else None
-            record, good = step(shards, closes)
+            with _graphs.recording_ops() as ops:
+                with tf.name_scope("mg_input"):
+                    shards = feed._planned_shards(parts, index)
+                closes = tf.equal((index + 1) % accumulate, 0) if accumulate > 1 else None
+                record, good = step(shards, closes)
+            crossings.share_step_signal(ops, index, feed.devices)
             where, row = tf.reshape(index, [1, 1]), tf.reshape(record, [1, width])
             # The next step must read the variables only after this one's update.
             with tf.control_dependencies([record]):

@@ -13,7 +13,7 @@ from multigpu_tf._feeds.shards import Shards
 from multigpu_tf._feeds.staged import StagedFeed
 from multigpu_tf._towers.replicate import Replicator
 from multigpu_tf._towers.towers import Towers
-from multigpu_tf._training import jit, objectives, obstacles, records
+from multigpu_tf._training import crossings, jit, objectives, obstacles, records
 from multigpu_tf._training.evaluate import Evaluator
 from multigpu_tf._training.loop import Loop
 from multigpu_tf._training.ranks import Ranks
@@ -114,7 +114,9 @@ class Program:
         if list(records.scalars(towers._local)) != list(self.scalars):
             raise ValueError("the tower function's scalar outputs differ from call to call")
         with tf.device(self.feed.devices[0]):
-            return self.update.build(towers, closes)
+            record, good = self.update.build(towers, closes)
+        crossings.bundle_variables(towers._towers, record)
+        return record, good
 
     def _note_calls(self, calls: Mapping[Operation, Sequence[Operation]]) -> None:
         names = self.update.op_names

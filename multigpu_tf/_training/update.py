@@ -41,7 +41,8 @@ class Update:
 
         ``closes`` says whether this batch is the last of its update, when accumulating.
         """
-        scale_state = self.dynamic_scale.read() if self.dynamic_scale else None
+        with tf.name_scope("mg_input"):
+            scale_state = self.dynamic_scale.read() if self.dynamic_scale else None
         scale = scale_state[0] if scale_state else self.options.loss_scale
         by_objective = [
             objective.partials(towers, self.options.method, scale, self.accumulator is not None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from typing import Any, Sequence
 
@@ -9,7 +10,7 @@ from typing import Any, Sequence
 # which only a Session can do.
 SESSION_THREADS = [(0, 0), (1, 0), (1, -1)]
 STRATEGY_THREADS = [(0, 0), (1, 0), (1, 1)]
-OUR_THREADS = [None, 1]  # session_config's argument.
+OUR_THREADS = sorted({1, os.cpu_count() or 1})  # session_config's argument.
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ def our_entries(
     def entry(name: str, target: str, **options: Any) -> Entry:
         if workers > 1:  # A group sets up its own threads.
             return Entry(name, True, target, [options])
-        tried = OUR_THREADS if tuned else OUR_THREADS[:1]
+        tried: Sequence[int | None] = OUR_THREADS if tuned else [None]
         return Entry(name, True, target, [{**options, "threads": count} for count in tried])
 
     def fit(name: str, feed: str, jit: bool) -> Entry:

@@ -1,5 +1,7 @@
 """The race's rules, with scripted runners in place of processes and clocks."""
 
+import os
+
 import pytest
 
 from multigpu_tf.benchmark._lineup import Entry, our_entries, peer_entries
@@ -115,7 +117,7 @@ def test_flags_reach_the_runners():
         "resident+jit": [{"feed": "resident", "method": "auto", "jit": True, "threads": None}],
     }
     assert setups(our_entries(["staged"], "packed", 1, jit=False, tuned=True)) == {
-        "staged": [{"method": "packed", "threads": None}, {"method": "packed", "threads": 1}]
+        "staged": [{"method": "packed", "threads": n} for n in sorted({1, os.cpu_count()})]
     }
     assert setups(peer_entries(False, 1, tuned=False)) == {"feed_dict": [{"threads": (0, 0)}]}
     peers = setups(peer_entries(True, 1, tuned=True))

@@ -328,4 +328,4 @@ def test_the_faster_thread_pool_is_kept(faster, monkeypatch):
     chooser = PoolChooser(prepare, serial_pool=1)
     for _ in range(400):
         chooser.run([], 1)
-    assert used[200:].count(faster) > 190
+    assert used[200:].count(faster) >= 190

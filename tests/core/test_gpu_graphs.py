@@ -111,6 +111,15 @@ def test_the_kernel_check_can_fail():
     assert not has_gpu_kernel(v1.strings.length(["a"]).op)
 
 
+def variables_in(tensor):
+    """The model's variables whose values ``tensor`` holds, plain or packed."""
+    ops = _graphs.ancestors(
+        [tensor], lambda op: op.type in ("ConcatV2", "Reshape", "ReadVariableOp")
+    )
+    read = [_graphs.variable_behind(op.inputs[0]) for op in ops if op.type == "ReadVariableOp"]
+    return [variable.name for variable in read if variable.name in SHAPES]
+
+
 @pytest.mark.parametrize("feed", ["staged", "resident"])
 @pytest.mark.parametrize("method", ["add_n", "packed"])
 def test_only_shards_variables_gradients_and_outputs_cross_once_each(feed, method):
@@ -124,16 +133,14 @@ def test_only_shards_variables_gradients_and_outputs_cross_once_each(feed, metho
     parameters = sum(np.prod(shape) for shape in SHAPES.values())
     for home in (f"GPU:{index}" for index in range(1, 8)):
         arriving = [tensor for (_, target), tensor in crossing.items() if target == home]
-        variables = [
-            _graphs.variable_behind(t.op.inputs[0]).name
-            for t in arriving
-            if t.op.type == "ReadVariableOp"
-        ]
-        assert sorted(variables) == sorted(SHAPES)
-        inputs = [t for t in arriving if t.op.type != "ReadVariableOp" and t.shape.ndims != 0]
+        scalars = [tensor for tensor in arriving if tensor.shape.ndims == 0]
+        assert len(scalars) <= 2  # the tower's share, or the step's index
+        reads = [tensor for tensor in arriving if variables_in(tensor)]
+        assert sorted(name for tensor in reads for name in variables_in(tensor)) == sorted(SHAPES)
+        assert len(reads) == (1 if feed == "resident" else 3)  # the loop packs small ones
+        inputs = [t for t in arriving if t.shape.ndims != 0 and not variables_in(t)]
         assert all("mg_input" in tensor.name for tensor in inputs)
         assert len(inputs) == len(DATA) + (feed == "resident")  # the columns, and the row numbers
-        assert len(arriving) - len(variables) - len(inputs) <= 2  # the tower's share, the step
 
         leaving = [tensor for tensor in crossing.values() if device(tensor.op) == home]
         gradients = [tensor.shape.num_elements() for tensor in leaving if tensor.shape.ndims != 0]
