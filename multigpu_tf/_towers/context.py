@@ -23,6 +23,9 @@ class Tower:
         # Whether the shard holds real rows; None where it always does.
         self.live: Tensor | None = None
         self.anchor: Operation = None  # runs whenever the tower does
+        self.columns: dict[str, Tensor] = {}
+        self.prefix = ""  # of its ops' names
+        self.reads: dict[str, list[int]] = {}
         self.outputs: Any = None
         self.ops: list[Operation] = []
         self.updates: list[Any] = []

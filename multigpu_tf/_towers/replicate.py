@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
 from multigpu_tf import _compat, _graphs
 from multigpu_tf._compat import Operation, Tensor, Variable, tf
-from multigpu_tf._towers import context, edits
+from multigpu_tf._towers import context, edits, view
 from multigpu_tf._towers.context import Tower
 
 _REGULARIZERS = tf.GraphKeys.REGULARIZATION_LOSSES
@@ -32,7 +33,10 @@ class Replicator:
         self._variable_device = variable_device
         self._graph = tf.get_default_graph()
         self._graph_seed = self._graph.seed
-        self._collections_before = self._collections()
+        self._collections_before = view.snapshot(self._graph)
+        self._first_prefix = _name_prefix(self._graph)
+        self._first_reads: dict[bool, view.Reads] = {}  # by `training`
+        self._anchors: set[Operation] = set()  # the shards of all calls so far
         self._scope_counts_before = dict(_compat.scope_counts())
         self.calls = 0
         self.made: list[_Made] = []
@@ -49,10 +53,26 @@ class Replicator:
             else:
                 while not self._later_call(tower, shard, seed_shift):
                     tower.sums.clear()
+        view.require_same_reads(
+            self._first_reads.setdefault(tower.training, tower.reads), tower.reads
+        )
+        self._refuse_earlier_rows(tower)
         if seed_shift and self._graph_seed is None:
             edits.shift_op_seeds(tower.ops, seed_shift)
         edits.read_variables_once(tower.ops)
         self.calls += 1
+
+    def _refuse_earlier_rows(self, tower: Tower) -> None:
+        own = set(tower.ops)
+        borrowed = {tensor.op for op in own for tensor in op.inputs} - own
+        if not self._anchors.isdisjoint(_graphs.ancestors(borrowed)):
+            name = next(op.name for op in borrowed if self._anchors & _graphs.ancestors([op]))
+            raise ValueError(
+                f"the tower function uses {name!r}, which an earlier call computed from its own "
+                "rows. Keep no tensor between calls; from a Keras layer's `losses` or `updates`, "
+                "take only those that this call added."
+            )
+        self._anchors.update(column.op for column in tower.columns.values())
 
     def _first_call(self, tower: Tower, shard: Mapping[str, Tensor], seed_shift: int) -> None:
         def get_variable(getter: Any, name: str, *args: Any, **kwargs: Any) -> Variable:
@@ -108,26 +128,27 @@ class Replicator:
             for index in self._asked_as.get(name, ()):
                 if index not in seen:
                     seen.add(index)
-                    self._replay_creation(self.made[index])
+                    self._replay_creation(self.made[index], tower.prefix)
             return variable
 
         def refuse(_: Any, **kwargs: Any) -> None:
+            scope = _name_prefix(self._graph)[len(tower.prefix) :]
+            name = scope + (kwargs.get("name") or "Variable")
             raise ValueError(
-                f"variable {kwargs.get('name') or 'Variable'!r} is created anew each time the "
+                f"variable {name!r} is created anew each time the "
                 "tower function is called, so the towers would not share it. Use "
                 "tf.compat.v1.get_variable, or create the variable or its layer outside the "
                 "function."
             )
 
         tower.get_variable = get_variable
-        collections, counts = self._collections(), dict(_compat.scope_counts())
+        counts = dict(_compat.scope_counts())
         try:
-            self._set_collections(self._collections_before)
             _set_scope_counts(self._scope_counts_before)
-            with tf.name_scope(f"tower_{tower.index}"), tf.variable_creator_scope(refuse):
-                self._run(tower, shard, seed_shift, reuse=True)
+            with view.wound_back(self._graph, self._collections_before):
+                with tf.name_scope(f"tower_{tower.index}"), tf.variable_creator_scope(refuse):
+                    self._run(tower, shard, seed_shift, reuse=True)
         finally:
-            self._set_collections(collections)
             _set_scope_counts(counts)
 
         unseen = {made.variable.op: i for i, made in enumerate(self.made) if i not in seen}
@@ -137,11 +158,12 @@ class Replicator:
         self._held |= used
         return not used
 
-    def _replay_creation(self, made: _Made, held: bool = False) -> None:
+    def _replay_creation(self, made: _Made, prefix: str, held: bool = False) -> None:
         for key in made.collections:
             self._graph.add_to_collection(key, made.variable)
         if made.regularizer is not None:
-            losses = [made.regularizer(made.variable)]
+            with tf.name_scope(f"{prefix}{made.variable.op.name}/Regularizer/"):
+                losses = [made.regularizer(made.variable)]
         elif held:
             # v1.layers adds its regularizers itself, but only while it builds.
             label = made.variable.op.name + "/Regularizer"
@@ -161,30 +183,31 @@ class Replicator:
         updates_before = len(self._collections_before.get(tf.GraphKeys.UPDATE_OPS, []))
         with _graphs.recording_ops() as tower.ops, _graph_seed(self._graph, seed):
             # Each column crosses to the device once, however often the function reads it.
-            columns = {name: tf.identity(tensor) for name, tensor in shard.items()}
-            tower.anchor = next(iter(columns.values())).op
+            tower.columns = {name: tf.identity(tensor) for name, tensor in shard.items()}
+            tower.anchor = next(iter(tower.columns.values())).op
+            tower.prefix = _name_prefix(self._graph)
             for index in sorted(self._held):
-                self._replay_creation(self.made[index], held=True)
-            with context.building(tower), tf.variable_scope(
-                tf.get_variable_scope(),
-                custom_getter=_get_variable,
-                auxiliary_name_scope=False,
-                **scope_options,
-            ):
-                tower.outputs = self._tower_fn(columns)
+                self._replay_creation(self.made[index], tower.prefix, held=True)
+            watching = view.watching_reads(self._graph, tower.prefix, self._first_prefix)
+            with context.building(tower), watching as tower.reads, tf.variable_scope(
+                tf.get_variable_scope(), auxiliary_name_scope=False, **scope_options
+            ) as scope:
+                scope.set_custom_getter(functools.partial(_beneath, scope.custom_getter))
+                tower.outputs = self._tower_fn(dict(tower.columns))
                 counts = dict(_compat.scope_counts())
         _set_scope_counts(counts)  # leaving a re-entered scope forgets the names it used
         tower.updates = self._graph.get_collection(tf.GraphKeys.UPDATE_OPS)[updates_before:]
 
-    def _collections(self) -> dict[str, list[Any]]:
-        graph = self._graph
-        return {key: graph.get_collection(key) for key in graph.get_all_collection_keys()}
 
-    def _set_collections(self, collections: Mapping[str, list[Any]]) -> None:
-        for key in set(self._graph.get_all_collection_keys()) - set(collections):
-            self._graph.clear_collection(key)
-        for key, entries in collections.items():
-            self._graph.get_collection_ref(key)[:] = entries
+def _name_prefix(graph: Any) -> str:
+    scope = graph.get_name_scope()
+    return scope + "/" if scope else ""
+
+
+def _beneath(users_getter: Any, getter: Any, *args: Any, **kwargs: Any) -> Variable:
+    """Puts our getter last, where it sees the arguments that the variable is really made with."""
+    ours = functools.partial(_get_variable, getter)
+    return ours(*args, **kwargs) if users_getter is None else users_getter(ours, *args, **kwargs)
 
 
 def _get_variable(getter: Any, *args: Any, **kwargs: Any) -> Variable:

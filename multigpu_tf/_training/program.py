@@ -113,6 +113,8 @@ class Program:
         towers = Towers(self._replicator, shards, self.feed.devices, group=self._group)
         if list(records.scalars(towers._local)) != list(self.scalars):
             raise ValueError("the tower function's scalar outputs differ from call to call")
+        if len(towers._towers[0].updates) != len(self.towers._towers[0].updates):
+            raise ValueError("the tower function adds fewer UPDATE_OPS under variable reuse")
         with tf.device(self.feed.devices[0]):
             record, good = self.update.build(towers, closes)
         crossings.bundle_variables(towers._towers, record)

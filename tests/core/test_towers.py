@@ -165,6 +165,59 @@ def test_each_tower_sees_the_collections_of_an_only_tower():
     assert v1.get_collection("mine") == ["earlier", 0]
 
 
+def test_a_scope_filter_finds_every_towers_entries(run):
+    def tower(shard):
+        for name in ("net", "other"):
+            with v1.variable_scope(name):
+                w = scalar(value=3.0, regularizer=v1.square)
+                v1.add_to_collection("extra", w * 2)
+        return v1.losses.get_regularization_loss("net") + v1.add_n(
+            v1.get_collection("extra", "net")
+        )
+
+    outputs, slope = run(tower, column(range(5)), 3, both)
+    assert (outputs["loss"], slope) == pytest.approx((15, 8))
+
+
+def test_a_regularizer_from_the_callers_getter(run):
+    def getter(get, name, **options):
+        return get(name, **{**options, "regularizer": v1.square})
+
+    def tower(shard):
+        return scalar(value=3.0) * 0 + v1.losses.get_regularization_loss()
+
+    with v1.variable_scope("net", custom_getter=getter):
+        outputs, slope = run(tower, column(range(5)), 3, both)
+    assert (outputs["loss"], slope) == pytest.approx((9, 6))
+
+
+def test_calls_that_would_compute_different_things_are_refused():
+    def only_at_creation(shard):
+        if not v1.get_variable_scope().reuse:
+            v1.add_to_collection("losses", scalar("decayed") ** 2)
+        return sum(v1.get_collection("losses"), v1.reduce_mean(shard["x"]))
+
+    def remembering(shard, kept=[]):  # noqa: B006
+        kept.append(v1.reduce_mean(shard["x"], name="kept"))
+        return v1.add_n(kept)
+
+    with pytest.raises(ValueError, match="collection 'losses'"):
+        build(only_at_creation)
+    with pytest.raises(ValueError, match="'kept', which an earlier call"):
+        build(remembering)
+
+
+def test_every_towers_lookup_table_is_initialized():
+    def tower(shard):
+        entries = v1.lookup.KeyValueTensorInitializer(["a", "b"], [1, 2])
+        return {"ids": v1.lookup.StaticHashTable(entries, 0).lookup(shard["word"])}
+
+    towers = mg.Towers(tower, {"word": ["b", "c", "a"]}, devices(3))
+    with session(3) as sess:
+        sess.run(v1.tables_initializer())
+        assert sess.run(towers.outputs["ids"]).tolist() == [2, 0, 1]
+
+
 def test_a_template_keeps_its_regularizer(run):
     template = v1.make_template("net", lambda: scalar(value=3.0, regularizer=v1.square) * 0)
 
