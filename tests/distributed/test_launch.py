@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import multigpu_tf as mg
 from multigpu_tf import distributed
+from multigpu_tf.distributed._launch import _explain, _Report
 from tests.distributed.ranks import Ranks
 from tests.distributed.test_docs import run_page
 from tests.distributed.test_join import listeners, on_loopback_only
@@ -121,3 +122,11 @@ def test_without_ray_the_error_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(ImportError, match=r'pip install "\.\[ray\]"'):
         distributed.launch(print)
+
+
+def test_the_first_failure_is_reported_not_those_that_followed():
+    error = Exception("as Ray Train raises it")
+    error.worker_failures = {0: OSError(), 1: OSError()}
+    echo, own = _Report("echo", 0, b"", "rank 1 was lost"), _Report("error", 1, b"", "its trace")
+    assert str(_explain(error, [echo])[0]).startswith("rank 1 died")
+    assert str(_explain(error, [echo, own])[0]) == "rank 1 failed:\nits trace"
