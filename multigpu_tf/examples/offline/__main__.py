@@ -27,6 +27,7 @@ from ._records import Reader
 from ._spaces import Spaces
 
 DEFAULT_STEPS = {"bc": 5000, "marwil": 5000, "cql": 8000}
+TIMEOUT = 600  # Seconds that a learner waits for another, which may be reading or evaluating.
 
 
 def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -73,10 +74,10 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
         if not parts:
             raise DataError(f"{' '.join(args.data)}: holds no steps")
         reader.read(parts[0])  # Most mistakes show here, without the wait for Ray.
-        with _ray(args.workers):
+        with _ray(args.workers, args.readers):
             work = partial(learn, args, reader, survey(parts, reader, args.readers * args.workers))
             if args.workers > 1:
-                return distributed.launch(work, workers=args.workers, devices=args.devices)[0]
+                return distributed.launch(work, args.workers, args.devices, timeout=TIMEOUT)[0]
             with distributed.join(devices=args.devices, rank=0, size=1) as group:
                 return work(group)
     except DataError as error:
@@ -108,7 +109,7 @@ def _settle_outputs(args: argparse.Namespace) -> None:
 
 
 @contextmanager
-def _ray(workers: int) -> Iterator[None]:
+def _ray(workers: int, readers: int) -> Iterator[None]:
     """Uses the Ray that is running or that RAY_ADDRESS names, or else starts one for this run."""
     address = os.environ.get("RAY_ADDRESS") or "local"
     if address == "local":
@@ -120,7 +121,18 @@ def _ray(workers: int) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
-    local = {"num_cpus": max(os.cpu_count() or 1, workers), "include_dashboard": False}
+
+    def quiet() -> None:
+        # Without a dashboard, one of Ray Train's actors complains of its absence every second.
+        name = "ray.train.v2._internal.execution.controller.placement_group_cleaner"
+        logging.getLogger(name).setLevel(logging.ERROR)
+
+    local = {
+        # Only book-keeping, but with no CPU to spare Ray ends the readers between iterations.
+        "num_cpus": max(os.cpu_count() or 1, workers * (1 + readers)),
+        "include_dashboard": False,
+        "runtime_env": {"worker_process_setup_hook": quiet} if workers > 1 else None,
+    }
     ray.init(address, logging_level=logging.WARNING, **(local if address == "local" else {}))
     try:
         yield

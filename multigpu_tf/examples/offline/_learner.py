@@ -73,21 +73,20 @@ def learn(args: argparse.Namespace, reader: Reader, data: Survey, group: Any) ->
                 scalars.update({name: values[0] for name, values in history.items()})
                 report.log(steps, {**scalars, "examples_per_second": history.examples_per_second})
 
-        trained_rows = [int(rows) for rows in group.allgather(stream.rows)]
-        if not report:
-            return {}
-        return report.finish(
-            {
-                "eval_return": play(args.eval_episodes, 0),
-                "greedy_return": play(args.eval_episodes, 0, greedy=True),
-                "data_return": data.mean_return,
-                "episodes": data.episodes,
-                "rows": sum(data.part_rows),
-                "passes": iterations * passes,
-                "steps": steps,
-                "trained_rows": trained_rows,
-            }
+        results: dict[str, Any] = {}
+        if report:
+            results["eval_return"] = play(args.eval_episodes, 0)
+            results["greedy_return"] = play(args.eval_episodes, 0, greedy=True)
+        results.update(
+            data_return=data.mean_return,
+            episodes=data.episodes,
+            rows=sum(data.part_rows),
+            passes=iterations * passes,
+            steps=steps,
+            # This also keeps the other ranks in the group until rank 0 is done with its session.
+            trained_rows=[int(rows) for rows in group.allgather(stream.rows)],
         )
+        return report.finish(results) if report else {}
 
 
 def schedule(rows: int, batch_size: int, steps: int, iterations: int) -> tuple[int, int]:
