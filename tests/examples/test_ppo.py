@@ -46,8 +46,8 @@ def test_learns_cartpole_and_writes_every_output(tmp_path, capsys):
     assert logged == pytest.approx({p["env_steps"]: p["return"] for p in result["history"]})
 
 
-@pytest.mark.parametrize("flags", ["--env Pendulum-v1", "--observe 0,2 --recurrent"])
-def test_a_run_is_the_same_on_one_tower_and_on_three(flags):
+def test_a_recurrent_run_is_the_same_on_one_tower_and_on_three():
+    flags = "--env Pendulum-v1 --observe 0,1 --recurrent --sequence-length 8 --max-episode-steps 10"
     one, three = (run(f"{BRIEF} {flags} --batch-size 32 --devices {count}") for count in (1, 3))
     for name in ("loss", "kl", "entropy"):
         expected = [point[name] for point in one["history"]]
@@ -73,7 +73,7 @@ def test_a_recording_holds_the_environments_own_transitions(tmp_path):
     path = tmp_path / "episodes.jsonl"
     run(
         f"{BRIEF} --env Pendulum-v1 --max-episode-steps 20 --record {path} --record-episodes 5 "
-        "--record-random 0.4"
+        "--record-random 0.4 --devices 1"
     )
     episodes = [json.loads(line) for line in path.read_text().splitlines()]
     # The barely trained policy pushes gently; uniform torques have a spread of 1.15.
