@@ -85,3 +85,28 @@ def test_keras_3_state_that_never_changes_is_named(layer, variable):
         towers = run(in_order(), build, code, FIT)
     (name,) = (name for name in towers.end if variable in name)
     np.testing.assert_array_equal(towers.end[name], towers.start[name])
+
+
+def test_the_averages_restore_in_place_of_the_weights():
+    swap = """
+    path = v1.train.Saver().save(sess, "./model")
+    v1.train.Saver(ema.variables_to_restore()).restore(sess, path)
+"""
+    code = recipe("An exponential moving average")
+    expected = run(one_device, code, FIT).end["kernel/ExponentialMovingAverage"]
+    np.testing.assert_allclose(run(in_order(), code, FIT + swap).end["kernel"], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("title", ["Keras 2 (tf-keras)", "Keras 3"])
+def test_keras_layers_may_build_themselves_in_the_first_tower(title, caplog):
+    code = "\n".join(line for line in recipe(title).splitlines() if ".build(" not in line)
+    compare("resident", TWIN_SHARDS, code)
+    assert "one step per call" not in caplog.text
+
+
+@pytest.mark.parametrize("title", ["Keras 2 (tf-keras)", "Keras 3"])
+def test_a_keras_layer_made_inside_the_tower_is_refused(title):
+    own_layer = '    shard = {**shard, "x": keras.layers.Dense(8, name="own")(shard["x"])}'
+    code = edited(recipe(title), "def tower(shard):", f"def tower(shard):\n{own_layer}")
+    with pytest.raises(ValueError, match="kernel.* outside the function"):
+        run(in_order(), code)

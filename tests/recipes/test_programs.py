@@ -69,3 +69,17 @@ def test_hooks_stop_save_and_record_without_taking_a_batch(feed):
     ]
     assert len(losses) == 8
     assert losses[0] == pytest.approx(np.log(3))
+
+
+@pytest.mark.parametrize("feed", ["staged", "resident"])
+def test_fit_in_a_monitored_session_stops_when_a_hook_says_so(feed):
+    program = """
+step = v1.train.get_or_create_global_step()
+trainer = mg.Trainer(tower, v1.train.AdamOptimizer(0.01), data, 32, devices=2, global_step=step)
+hooks, config = [v1.train.StopAtStepHook(last_step=10)], mg.session_config(2)
+with v1.train.MonitoredTrainingSession(checkpoint_dir="fit", hooks=hooks, config=config) as sess:
+    history = trainer.fit(sess, data, epochs=100)
+"""
+    v1.summary.FileWriterCache.clear()
+    assert run(in_order(feed), program).history.steps == 10
+    assert_same_weights(saved("fit"), {**run(one_device, PLAIN, FIT).end, "global_step": 10})
