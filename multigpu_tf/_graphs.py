@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from typing import Callable, Iterable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 from multigpu_tf import _compat
 from multigpu_tf._compat import Operation, Tensor, tf
@@ -21,8 +21,10 @@ def recording_ops() -> Iterator[list[Operation]]:
     graph = tf.get_default_graph()
     before = len(graph.get_operations())
     ops: list[Operation] = []
-    yield ops
-    ops += graph.get_operations()[before:]
+    try:
+        yield ops
+    finally:
+        ops += graph.get_operations()[before:]
 
 
 def ancestors(
@@ -76,3 +78,24 @@ def depends_on_trainable(tensor: Tensor, variables: set[Operation]) -> bool:
         )
 
     return not variables.isdisjoint(ancestors([tensor], carries_gradient))
+
+
+def rebuild(tensor: Tensor, ops: set[Operation]) -> Tensor:
+    """``tensor`` computed anew, in the current scope, as far back as it comes from ``ops``."""
+    copies: dict[Operation, Any] = {}
+
+    def copy(value: Tensor) -> Tensor:
+        op = value.op
+        if op not in ops:
+            return value
+        if op not in copies:
+            copies[op] = op.graph.create_op(
+                op.type,
+                [copy(each) for each in op.inputs],
+                [output.dtype for output in op.outputs],
+                name=op.name,
+                attrs={key: attr for key, attr in op.node_def.attr.items() if key != "_class"},
+            )
+        return copies[op].outputs[value.value_index]
+
+    return copy(tensor)

@@ -22,7 +22,8 @@ class Arrays:
 
 class Stream:
     def __init__(self, schema: Schema, data: Any, epochs: int, allow_empty: bool) -> None:
-        if type(data).__module__.startswith("tensorflow"):
+        kind = type(data)
+        if kind.__module__.startswith("tensorflow") and "Numpy" not in kind.__name__:
             raise ValueError(
                 f"a {type(data).__name__} is not data on the host. Pass its tensors to Towers, "
                 "or pass a function that yields its batches from sess.run."
@@ -33,6 +34,11 @@ class Stream:
             raise ValueError(
                 "data must be a dict of arrays, an iterable of such batches, or a function that "
                 f"returns one; got {type(data).__name__}"
+            )
+        if isinstance(data, (list, tuple)) and data and column_names(data[0]) is None:
+            raise ValueError(
+                f"data must be a dict of arrays, such as {{'x': x, 'y': y}}, or a list of such "
+                f"batches; got a {kind.__name__} of {type(data[0]).__name__}"
             )
         if epochs > 1 and isinstance(data, Iterator):
             raise ValueError(

@@ -41,6 +41,27 @@ def detach_updates(tower: Tower) -> None:
                 _compat.set_control_inputs(op, [*kept, tower.anchor])
 
 
+def warn_of_unshared_inputs(tower: Tower, earlier: set[Operation]) -> None:
+    """Warns of what a later call got its own copy of, or failed to."""
+    for op in tower.ops:
+        if op.type.startswith("Placeholder") and op.outputs[0].consumers():
+            warnings.warn(
+                f"The tower function creates the placeholder {op.name[len(tower.prefix) :]!r} anew "
+                "on each call, so a fed value reaches one copy at most. Create it outside.",
+                stacklevel=5,
+            )
+        elif op.type == "StatefulPartitionedCall" and tower.graph.seed is not None:
+            function = op.get_attr("f").name
+            if any("Random" in kind for kind in _graphs.op_types(op)) and any(
+                other.type == op.type and other.get_attr("f").name == function for other in earlier
+            ):
+                warnings.warn(
+                    f"The towers share the seeded random ops of the tf.function {function!r}, so "
+                    "they draw the same numbers. Call the undecorated function, or set no seed.",
+                    stacklevel=5,
+                )
+
+
 def warn_of_stray_writes(towers: Sequence[Tower], results: Sequence[Sequence[Tensor]]) -> None:
     """Warns of assignments that would run never, or once per tower. ``results`` is by tower."""
 

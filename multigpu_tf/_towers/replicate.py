@@ -43,7 +43,8 @@ class Replicator:
         self._asked_as: dict[str, range] = {}  # get_variable's name -> indices into `made`
         # Variables held by layer objects, for which later calls never ask by name.
         self._held: set[int] = set()
-        self._layer_regularizers: list[Tensor] = []
+        self._layer_regularizers: dict[Operation, list[Tensor]] = {}  # by variable
+        self._earlier_ops: set[Operation] = set()
 
     def call(self, tower: Tower, shard: Mapping[str, Tensor], rank: int) -> None:
         seed_shift = (self.calls + 4096 * rank) * _SEED_STRIDE
@@ -60,6 +61,9 @@ class Replicator:
         if seed_shift and self._graph_seed is None:
             edits.shift_op_seeds(tower.ops, seed_shift)
         edits.read_variables_once(tower.ops)
+        if tower.training and self.calls:
+            edits.warn_of_unshared_inputs(tower, self._earlier_ops)
+        self._earlier_ops.update(tower.ops)
         self.calls += 1
 
     def _refuse_earlier_rows(self, tower: Tower) -> None:
@@ -95,7 +99,13 @@ class Replicator:
         asked = {index for indices in self._asked_as.values() for index in indices}
         self._held |= set(range(len(self.made))) - asked
         before = len(self._collections_before.get(_REGULARIZERS, []))
-        self._layer_regularizers = self._graph.get_collection(_REGULARIZERS)[before:]
+        variables = {made.variable.op for made in self.made}
+        for loss in self._graph.get_collection(_REGULARIZERS)[before:]:
+            if isinstance(loss, tf.Tensor) and "/Regularizer" in loss.name:
+                owners = variables & _graphs.ancestors([loss])
+                if owners:
+                    owner = min(owners, key=lambda op: op.name)
+                    self._layer_regularizers.setdefault(owner, []).append(loss)
 
     def _create(self, create: Callable[..., Variable], **kwargs: Any) -> Variable:
         if kwargs.get("use_resource") is None:
@@ -124,7 +134,12 @@ class Replicator:
         seen = set(self._held)
 
         def get_variable(getter: Any, name: str, *args: Any, **kwargs: Any) -> Variable:
-            variable = getter(name, *args, **kwargs)
+            try:
+                variable = getter(name, *args, **kwargs)
+            except ValueError as error:
+                if "does not exist" not in str(error):
+                    raise
+                raise _unshared(name) from None
             for index in self._asked_as.get(name, ()):
                 if index not in seen:
                     seen.add(index)
@@ -133,13 +148,7 @@ class Replicator:
 
         def refuse(_: Any, **kwargs: Any) -> None:
             scope = _name_prefix(self._graph)[len(tower.prefix) :]
-            name = scope + (kwargs.get("name") or "Variable")
-            raise ValueError(
-                f"variable {name!r} is created anew each time the "
-                "tower function is called, so the towers would not share it. Use "
-                "tf.compat.v1.get_variable, or create the variable or its layer outside the "
-                "function."
-            )
+            raise _unshared(scope + (kwargs.get("name") or "Variable"))
 
         tower.get_variable = get_variable
         counts = dict(_compat.scope_counts())
@@ -148,15 +157,22 @@ class Replicator:
             with view.wound_back(self._graph, self._collections_before):
                 with tf.name_scope(f"tower_{tower.index}"), tf.variable_creator_scope(refuse):
                     self._run(tower, shard, seed_shift, reuse=True)
+        except Exception:
+            # It may have failed for lack of those variables' regularizers.
+            if not self._hold_unasked(tower, seen):
+                raise
+            return False
         finally:
             _set_scope_counts(counts)
+        return not self._hold_unasked(tower, seen)
 
+    def _hold_unasked(self, tower: Tower, seen: set[int]) -> bool:
+        """Notes the variables that a call used without asking for them; True if there are any."""
         unseen = {made.variable.op: i for i, made in enumerate(self.made) if i not in seen}
-        used = (
-            {unseen[op] for op in _variables_used(tower.ops) if op in unseen} if unseen else set()
-        )
-        self._held |= used
-        return not used
+        used = _variables_used(tower.ops) if unseen else set()
+        found = {index for op, index in unseen.items() if op in used}
+        self._held |= found
+        return bool(found)
 
     def _replay_creation(self, made: _Made, prefix: str, held: bool = False) -> None:
         for key in made.collections:
@@ -166,10 +182,8 @@ class Replicator:
                 losses = [made.regularizer(made.variable)]
         elif held:
             # v1.layers adds its regularizers itself, but only while it builds.
-            label = made.variable.op.name + "/Regularizer"
-            losses = [
-                loss for loss in self._layer_regularizers if label in getattr(loss, "name", "")
-            ]
+            originals = self._layer_regularizers.get(made.variable.op, [])
+            losses = [_graphs.rebuild(loss, self._earlier_ops) for loss in originals]
         else:
             losses = []
         for loss in losses:
@@ -188,7 +202,9 @@ class Replicator:
             tower.prefix = _name_prefix(self._graph)
             for index in sorted(self._held):
                 self._replay_creation(self.made[index], tower.prefix, held=True)
-            watching = view.watching_reads(self._graph, tower.prefix, self._first_prefix)
+            watching = view.watching_reads(
+                self._graph, tower.prefix, self._first_prefix, self._earlier_ops
+            )
             with context.building(tower), watching as tower.reads, tf.variable_scope(
                 tf.get_variable_scope(), auxiliary_name_scope=False, **scope_options
             ) as scope:
@@ -196,7 +212,16 @@ class Replicator:
                 tower.outputs = self._tower_fn(dict(tower.columns))
                 counts = dict(_compat.scope_counts())
         _set_scope_counts(counts)  # leaving a re-entered scope forgets the names it used
-        tower.updates = self._graph.get_collection(tf.GraphKeys.UPDATE_OPS)[updates_before:]
+        updates = self._graph.get_collection(tf.GraphKeys.UPDATE_OPS)[updates_before:]
+        tower.updates = view.without(updates, self._earlier_ops)
+
+
+def _unshared(name: str) -> ValueError:
+    return ValueError(
+        f"variable {name!r} is created by a later call of the tower function, so the towers would "
+        "not share it. Use tf.compat.v1.get_variable with the same name on every call, or create "
+        "the variable or its layer outside the function. For a metric, return a Mean or a Sum."
+    )
 
 
 def _name_prefix(graph: Any) -> str:

@@ -7,7 +7,7 @@ import re
 from typing import Any, Dict, Iterator, List, Mapping
 
 from multigpu_tf import _compat
-from multigpu_tf._compat import Graph, tf
+from multigpu_tf._compat import Graph, Operation, tf
 
 Collections = Dict[str, List[Any]]
 Reads = Dict[str, List[int]]  # by collection, how many tensors each read of it gave
@@ -44,8 +44,20 @@ def _restore(graph: Graph, collections: Collections) -> None:
         graph.get_collection_ref(key)[:] = entries
 
 
+def without(entries: list[Any], earlier: set[Operation]) -> list[Any]:
+    """A layer object adds the updates and losses of its earlier calls again; this drops them."""
+
+    def is_earlier(entry: Any) -> bool:
+        op = getattr(entry, "op", entry)
+        return isinstance(op, tf.Operation) and op in earlier
+
+    return [entry for entry in entries if not is_earlier(entry)] if earlier else entries
+
+
 @contextlib.contextmanager
-def watching_reads(graph: Graph, prefix: str, first_prefix: str) -> Iterator[Reads]:
+def watching_reads(
+    graph: Graph, prefix: str, first_prefix: str, earlier: set[Operation]
+) -> Iterator[Reads]:
     """Notes each read, and lets a scope filter match the names that the first call's ops had."""
     reads: Reads = {}
     plain = graph.get_collection
@@ -59,7 +71,9 @@ def watching_reads(graph: Graph, prefix: str, first_prefix: str) -> Iterator[Rea
         return any(re.match(scope, each) for each in names)
 
     def get_collection(name: Any, scope: str | None = None) -> list[Any]:
-        entries = [entry for entry in plain(name) if scope is None or is_in(scope, entry)]
+        entries = [
+            entry for entry in without(plain(name), earlier) if scope is None or is_in(scope, entry)
+        ]
         if isinstance(name, str) and name not in _UNCOMPARED:
             if not any(hasattr(entry, "initializer") for entry in entries):
                 reads.setdefault(name, []).append(len(entries))

@@ -28,6 +28,11 @@ class Checkpoints:
     def __init__(self, directory: str, saver: tf.train.Saver) -> None:
         self._directory = directory if "://" in directory else os.path.abspath(directory)
         self._saver = saver
+        if set(self._directory) & set("[*?"):
+            raise ValueError(
+                f"checkpoint_dir {self._directory} has one of [ * ? in its path. TensorFlow takes "
+                "those for a pattern, and could not read the checkpoints back."
+            )
         with self._failing_as("create the checkpoint directory"):
             _files.makedirs(self._directory)
             if not _files.isdir(self._directory):

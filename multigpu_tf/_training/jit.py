@@ -39,6 +39,8 @@ def compile_loop(
         not all(op.type in allowed or _is_safe_indexing(op) for op in needed)
         or not all(_has_plain_dtypes(op) and _is_static(op) for op in needed)
         or len({_compat.control_context(op) for op in needed} - {None}) > 1
+        # XLA cannot see an outside shape or axis from within its loop.
+        or any(t.dtype.is_integer and tf.get_static_value(t) is not None for t in inputs)
         or any(t.dtype == tf.resource and _device_of(t.op, home) != home for t in inputs)
     ):
         return None
@@ -121,7 +123,8 @@ def _stretches(
 
 def _replace(stretch: list[Operation], needed: set[Operation]) -> Operation:
     members = set(stretch)
-    constants = {t.op for op in stretch for t in op.inputs if t.op.type == "Const"}
+    # Not a constant from outside the step, which feed_dict may override.
+    constants = {t.op for op in stretch for t in op.inputs if t.op.type == "Const"} & needed
     outputs = [
         tensor
         for op in stretch

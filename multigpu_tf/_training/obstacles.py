@@ -24,16 +24,21 @@ def find(
     """
     given = _graphs.ancestors(inputs)
     needed = sorted(_graphs.ancestors(results, lambda op: op not in given), key=lambda op: op.name)
-    for op in needed:
-        for index, tensor in enumerate(op.inputs):
-            variable = tensor.op
-            is_assigned_here = index == 0 and variable in _graphs.written_by(op)
-            if variable.type.startswith("Variable") and variable in written:
-                if not is_assigned_here and op.type != "RefEnter":
-                    return (
-                        f"{variable.name!r} is a reference variable, which reads stale values in "
-                        "a loop. Create it with use_resource=True"
-                    )
+    stale = [
+        tensor.op
+        for op in needed
+        if op.type != "RefEnter"
+        for index, tensor in enumerate(op.inputs)
+        if tensor.op.type in ("Variable", "VariableV2") and tensor.op in written
+        if index > 0 or tensor.op not in _graphs.written_by(op)
+    ]
+    if stale:
+        # An optimizer's own variables follow the model's, so name one of those first.
+        trainable = {variable.op for variable in tf.trainable_variables()}
+        return (
+            f"{max(stale, key=trainable.__contains__).name!r} is a reference variable, which reads "
+            "stale values in a loop. Create it with use_resource=True"
+        )
     for op in needed:
         if op in inside or not _compat.is_stateful(op) or op.type in _HARMLESS:
             continue
@@ -44,6 +49,11 @@ def find(
             variable = _graphs.variable_behind(op.inputs[0])
             if variable is not None and variable not in written:
                 continue
+            if "ConcatPartitions" in op.name:
+                return (
+                    f"TensorFlow joins a partitioned variable ({op.name!r}) outside any loop. "
+                    "Use it only in embedding_lookup, or drop the partitioner"
+                )
             cause = f"a value read from {(variable or op).name!r}"
         return (
             f"{cause} changes from step to step, but was built outside the step. Build it inside "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Callable, Mapping, Sequence
 
-from multigpu_tf import _devices, _graphs
+from multigpu_tf import _compat, _devices, _graphs
 from multigpu_tf._compat import Operation, Tensor, tf
 from multigpu_tf._feeds.feed import Feed
 from multigpu_tf._feeds.resident import ResidentFeed
@@ -103,7 +103,9 @@ class Program:
                 raise
             self._agree(f"the step cannot be built in a tf.while_loop ({error}). Change that part")
             return
-        if not self._agree(obstacles.find(loop.results, set(loop.ops), loop.inputs, written)):
+        # What a tower builds under init_scope lands outside the loop.
+        inside = {op for op in loop.ops if _compat.loop_context(op) is not None}
+        if not self._agree(obstacles.find(loop.results, inside, loop.inputs, written)):
             return
         self.loop = loop
         if use_jit and not loop.compile_whole():
@@ -114,7 +116,7 @@ class Program:
         if list(records.scalars(towers._local)) != list(self.scalars):
             raise ValueError("the tower function's scalar outputs differ from call to call")
         if len(towers._towers[0].updates) != len(self.towers._towers[0].updates):
-            raise ValueError("the tower function adds fewer UPDATE_OPS under variable reuse")
+            raise ValueError("the tower function adds other UPDATE_OPS under variable reuse")
         with tf.device(self.feed.devices[0]):
             record, good = self.update.build(towers, closes)
         crossings.bundle_variables(towers._towers, record)

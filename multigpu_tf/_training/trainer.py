@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
-from typing import Any, Callable, Mapping
+import threading
+from typing import Any, Callable, Iterator, Mapping
 
 from multigpu_tf import _compat, _devices
 from multigpu_tf._checks import one_of, positive_number, whole_number
@@ -108,6 +110,7 @@ class Trainer:
         )
         self.towers = self._program.towers
         self._skip_nonfinite = bool(skip_nonfinite)
+        self._fitting = threading.Lock()
         self._own_saver: Any = None
         self._scalar_log: ScalarLog | None = None
         self._logged_steps = 0
@@ -186,7 +189,7 @@ class Trainer:
                 timeline and Timeline(os.fspath(timeline), self._program.update.op_names),
             )
 
-        with ranks.watching():
+        with self._one_fit_at_a_time(), ranks.watching():
             ranks.require_same(
                 "epochs, max_steps or use of validation", [epochs, max_steps, validation is None]
             )
@@ -229,6 +232,15 @@ class Trainer:
             plan = schedule.agree_on(evaluator.feed, ranks, data, 1)
             results = evaluator.run(sess, plan, list(evaluator.towers._local), feed_dict)
         return structure.fill(evaluator.towers._layout, results)
+
+    @contextlib.contextmanager
+    def _one_fit_at_a_time(self) -> Iterator[None]:
+        if not self._fitting.acquire(blocking=False):
+            raise RuntimeError("this Trainer is already in a call of fit")
+        try:
+            yield
+        finally:
+            self._fitting.release()
 
     def _choose_loop(self, sess: Session, plan: schedule.Schedule, feed_dict: Any) -> Loop | None:
         program = self._program

@@ -1,3 +1,4 @@
+import concurrent.futures
 import threading
 import tracemalloc
 
@@ -7,7 +8,7 @@ import pytest
 import multigpu_tf as mg
 from multigpu_tf import _devices
 from multigpu_tf._feeds.pools import PoolChooser
-from tests.support import batches, column, devices, linear, session, sgd, v1
+from tests.support import IS_V1, batches, column, devices, linear, session, sgd, v1
 
 pytestmark = pytest.mark.usefixtures("graph")
 both_feeds = pytest.mark.parametrize("kind", [mg.StagedFeed, mg.ResidentFeed])
@@ -228,6 +229,20 @@ def test_a_stream_is_taken_as_it_comes():
             list(feed.steps(sess, batch, []))
         with pytest.raises(ValueError, match="staged"):
             mg.ResidentFeed(column([0]), 2, devices(2)).steps(sess, batch, refilling)
+
+
+@pytest.mark.skipif(IS_V1, reason="needs eager tf.data")
+def test_a_datasets_numpy_iterator_is_a_stream():
+    def dataset():
+        return v1.data.Dataset.from_tensor_slices(column([1, 2, 3])).batch(2)
+
+    with concurrent.futures.ThreadPoolExecutor(1) as eager:  # a new thread has no default graph
+        stream = eager.submit(lambda: dataset().as_numpy_iterator()).result(60)
+    feed, batch = echo(mg.StagedFeed, column([0]), 2)
+    with session(2) as sess:
+        assert rows(feed.steps(sess, batch, stream)) == [[1, 2], [3]]
+        with pytest.raises(ValueError, match="not data on the host"):
+            feed.steps(sess, batch, dataset())
 
 
 def test_a_stream_is_read_during_the_step_and_may_wait_for_its_result():

@@ -332,6 +332,15 @@ def test_a_tower_knows_its_index_and_mode(training):
         mg.is_training()
 
 
+def test_inputs_that_towers_would_not_share_or_would_share_are_reported():
+    with pytest.warns(UserWarning, match="placeholder 'keep'"):
+        build(lambda shard: v1.placeholder_with_default(1.0, [], "keep") * 2)
+    v1.set_random_seed(1)
+    dropout = v1.function(lambda x: v1.nn.dropout(x, rate=0.5), autograph=False)
+    with pytest.warns(UserWarning, match="draw the same numbers"):
+        build(lambda shard: dropout(shard["x"]))
+
+
 def test_stray_assignments_are_reported():
     def forgotten(shard):
         scalar("never").assign(2.0)

@@ -214,6 +214,22 @@ def test_no_outside_tensor_is_frozen(caplog, source):
     assert FALLBACK in caplog.text
 
 
+def test_a_partitioned_variable_is_not_frozen(caplog):
+    def tower(shard):
+        parts = v1.fixed_size_partitioner(2)
+        ones = v1.ones_initializer()
+        w = v1.get_variable("w", [3], v1.float64, ones, partitioner=parts, use_resource=True)
+        return v1.reduce_mean(v1.square(shard["x"] * v1.convert_to_tensor(w) - 1))
+
+    data = table(12)
+    expected = train_plainly(tower, sgd(0.1), batches(data, 3))
+    trainer = mg.Trainer(tower, sgd(0.1), data, 3, devices(2))
+    with session(2) as sess:
+        trainer.fit(sess, data, shuffle=False)
+        assert_same_weights(mg.get_weights(sess), expected)
+    assert "partitioner" in caplog.text
+
+
 def test_constant_outside_tensors_keep_the_loop(caplog):
     rate, gain = v1.placeholder(v1.float64, []), scalar("gain", 3.0, trainable=False) * 2
     data = column(np.ones(4))
@@ -374,6 +390,8 @@ def test_bad_input_to_fit_changes_nothing(feed):
             ({"data": {"y": [1]}}, "'x' is missing"),
             ({"data": column([])}, "no rows"),
             ({"validation": column([[1, 2]])}, "'x' has rows of shape"),
+            ({"validation": (data["x"], data["x"])}, "tuple of ndarray"),
+            ({"checkpoint_dir": "run[1]"}, "pattern"),
             ({"epochs": -1}, "epochs"),
             ({"seed": 0.5}, "seed"),
             ({"max_steps": "3"}, "max_steps"),
@@ -416,3 +434,25 @@ def test_after_update_must_build_its_op():
     earlier = scalar("total").assign_add(1.0)
     with pytest.raises(ValueError, match="anew"):
         mg.Trainer(linear, sgd(), column([1]), 1, devices(1), after_update=lambda: earlier)
+
+
+def test_fit_is_not_reentrant():
+    data = column([1])
+    trainer = mg.Trainer(linear, sgd(), data, 1, devices(1))
+    with session(1) as sess, pytest.raises(RuntimeError, match="already"):
+        trainer.fit(sess, data, on_epoch=lambda _: trainer.fit(sess, data))
+
+
+@pytest.mark.parametrize("feed", ["staged", "resident"])
+def test_jit_respects_outside_constants_and_what_is_fed_for_them(feed):
+    gain, order = v1.constant(1.0, v1.float64), v1.constant([1, 0])
+
+    def tower(shard, gain=gain, order=order):
+        return mlp({**shard, "x": v1.transpose(v1.transpose(shard["x"], order) * gain)})
+
+    data = table(12)
+    expected = train_plainly(lambda s: tower(s, 0.3, [1, 0]), sgd(0.1), batches(data, 4))
+    trainer = mg.Trainer(tower, sgd(0.1), data, 4, devices(1), feed=feed, jit=True)
+    with session(1) as sess:
+        trainer.fit(sess, data, shuffle=False, feed_dict={gain: 0.3})
+        assert_same_weights(mg.get_weights(sess), expected)
