@@ -54,6 +54,7 @@ class Replicator:
             else:
                 while not self._later_call(tower, shard, seed_shift):
                     tower.sums.clear()
+                    self._earlier_ops.update(tower.ops)
         view.require_same_reads(
             self._first_reads.setdefault(tower.training, tower.reads), tower.reads
         )
