@@ -116,6 +116,7 @@ def _ray(workers: int, readers: int) -> Iterator[None]:
         # Ray reads these on import. They keep it on loopback, and its usage statistics off.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        os.environ.setdefault("RAY_TRAIN_ENABLE_PRINT_PATCH", "0")  # Or each line shows twice.
     ray = require("ray", "rl")
     require("ray.data", "rl")
     if ray.is_initialized():
