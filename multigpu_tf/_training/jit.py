@@ -34,7 +34,7 @@ def compile_loop(
     home = _devices.parse(devices[0]).to_string()
     allowed = xla_ops.COMPUTATION | xla_ops.VARIABLE_ACCESS | xla_ops.CONTROL_FLOW
     if not _devices.is_gpu(home):
-        allowed -= xla_ops.CONVOLUTIONS  # measured: 8 times slower inside XLA's loop on a CPU
+        allowed -= xla_ops.SLOW_ON_CPU
     if (
         not all(op.type in allowed or _is_safe_indexing(op) for op in needed)
         or not all(_has_plain_dtypes(op) and _is_static(op) for op in needed)
@@ -71,13 +71,15 @@ def _cost(op: Operation) -> float:
 
 
 def _can_compile(op: Operation) -> bool:
+    if not op.device or (op.type in xla_ops.SLOW_ON_CPU and not _devices.is_gpu(op.device)):
+        return False
     if op.type in xla_ops.VARIABLE_ACCESS:
         variable = _graphs.variable_behind(op.inputs[0])
         if variable is None or _device_of(variable, "") != _device_of(op, "") or not _is_static(op):
             return False
     elif op.type not in xla_ops.COMPUTATION and not _is_safe_indexing(op):
         return False
-    return _has_plain_dtypes(op) and "mg_input" not in op.name and bool(op.device)
+    return _has_plain_dtypes(op) and "mg_input" not in op.name
 
 
 def _stretches(

@@ -12,6 +12,9 @@ CONVOLUTIONS = frozenset(
     """.split()
 )
 
+# XLA's CPU code for these measured 3 times slower than TensorFlow's, and 20 times inside its loop.
+SLOW_ON_CPU = CONVOLUTIONS | frozenset("AvgPool AvgPoolGrad MaxPool MaxPoolGrad".split())
+
 VARIABLE_ACCESS = frozenset(
     """
     AssignAddVariableOp AssignSubVariableOp AssignVariableOp ReadVariableOp ResourceApplyAdadelta
