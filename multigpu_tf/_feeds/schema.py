@@ -10,6 +10,9 @@ from multigpu_tf._batches import Batch, column_names, read_column, row_count
 from multigpu_tf._casts import check_cast
 from multigpu_tf._compat import tf
 
+_ALIGNMENT = 64
+_ALIGN_FROM_BYTES = 64 << 10
+
 
 class Schema:
     """The name, row shape and dtype of each column."""
@@ -76,11 +79,38 @@ class Schema:
                 raise ValueError(f"column {name!r} holds values that are neither numbers nor text")
         return batch
 
-    def cast(self, batch: Batch, copy: bool = False) -> Batch:
+    def cast(self, batch: Batch) -> Batch:
         return {
-            name: column.astype(self.dtypes[name], order="C", copy=copy)
+            name: column.astype(self.dtypes[name], order="C", copy=False)
             for name, column in batch.items()
         }
+
+    def copy(self, batch: Batch) -> Batch:
+        copies = {name: self._blank(name, len(column)) for name, column in batch.items()}
+        for name, column in batch.items():
+            copies[name][...] = column
+        return copies
+
+    def take(self, batch: Batch, rows: np.ndarray) -> Batch:
+        taken = {}
+        for name, column in batch.items():
+            if not column.flags.c_contiguous or column.dtype != self.dtypes[name]:
+                # `take` would copy such a column whole.
+                taken[name] = column[rows].astype(self.dtypes[name], order="C", copy=False)
+            else:
+                # The rows are in range; any mode but "raise" writes straight to the result.
+                taken[name] = column.take(rows, 0, self._blank(name, len(rows)), "clip")
+        return taken
+
+    def _blank(self, name: str, rows: int) -> np.ndarray:
+        """If large, aligned so that TensorFlow adopts the array and does not copy it."""
+        shape, dtype = (rows, *self.shapes[name]), self.dtypes[name]
+        size = rows * self.filler[name].nbytes
+        if size < _ALIGN_FROM_BYTES or dtype.kind == "O":
+            return np.empty(shape, dtype)
+        raw = np.empty(size + _ALIGNMENT, np.uint8)
+        start = -raw.ctypes.data % _ALIGNMENT
+        return raw[start : start + size].view(dtype).reshape(shape)
 
 
 def _numpy_dtype(name: str, dtype: Any) -> np.dtype:

@@ -62,7 +62,7 @@ class Stream:
             except ValueError as error:
                 raise ValueError(f"batch {number} of the stream: {error}") from None
             # A copy, because the stream may refill its arrays while this batch still waits.
-            yield self._schema.cast(checked, copy=True)
+            yield self._schema.copy(checked)
         if number < skip and not self._allow_empty:
             raise ValueError(f"the stream ended after {number} batches; the run was at {skip}")
         if number == 0 and not self._allow_empty:

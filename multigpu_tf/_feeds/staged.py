@@ -78,7 +78,7 @@ class StagedFeed(Feed):
             ready = getattr(items, "ready", lambda: True)
             cuts: Iterator[_Cut]
             if isinstance(source, Arrays):
-                cuts = (self._cut(self._gather(source, rows)) for rows in items)
+                cuts = (self._cut(self._schema.take(source.columns, rows)) for rows in items)
                 large = self.batch_size * self._schema.row_bytes > _THREAD_BYTES
                 if source.on_disk or (large and source.rows > self.batch_size):
                     cuts = cleanup.enter_context(contextlib.closing(Prefetch(cuts)))
@@ -124,15 +124,6 @@ class StagedFeed(Feed):
             feeds += self._inputs
             values += following.arrays
         return self._runner.run(targets, feeds, values, feed_dict, **trace)[0]
-
-    def _gather(self, source: Arrays, rows: np.ndarray) -> Batch:
-        # `take` is the faster, but copies a whole column that is not contiguous.
-        return self._schema.cast(
-            {
-                name: column.take(rows, 0) if column.flags.c_contiguous else column[rows]
-                for name, column in source.columns.items()
-            }
-        )
 
     def _cut(self, batch: Batch) -> _Cut:
         rows = len(next(iter(batch.values())))

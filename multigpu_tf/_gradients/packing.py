@@ -57,4 +57,7 @@ def buckets(tensors: Sequence[Tensor], limit_bytes: float) -> list[list[int]]:
             groups.append(group)
         group.append(index)
         filling[tensor.dtype.name] = (group, used + size)
+    for group in groups:
+        # Pieces that start on a 64-byte boundary are unpacked without a copy.
+        group.sort(key=lambda index: (tensors[index].shape.num_elements() or 0) % 16 != 0)
     return groups

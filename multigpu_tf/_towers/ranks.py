@@ -19,10 +19,11 @@ _gradient_groups: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakK
 
 def require_same(group: Any, what: str, mine: Sequence[Any]) -> None:
     """Raises on every rank unless all pass the same list."""
-    _compare(what, group._allgather_object(list(mine)))
+    require_equal(what, group._allgather_object(list(mine)))
 
 
-def _compare(what: str, lists: Sequence[Sequence[Any]]) -> None:
+def require_equal(what: str, lists: Sequence[Sequence[Any]]) -> None:
+    """``lists`` has one entry per rank."""
     for rank, theirs in enumerate(lists):
         if theirs != lists[0]:
             only_theirs = [entry for entry in theirs if entry not in lists[0]]
@@ -31,6 +32,12 @@ def _compare(what: str, lists: Sequence[Sequence[Any]]) -> None:
                 f"the ranks differ in their {what}: rank {rank} has {only_theirs or theirs}, "
                 f"rank 0 has {only_first or lists[0]}"
             )
+
+
+def static_share(group: Any, rows: Any) -> float | None:
+    """This rank's fraction of the rows, if every rank knows its count at build time."""
+    counts = group._allgather_object(None if tf.is_tensor(rows) else rows)
+    return None if None in counts else rows / sum(counts)
 
 
 def _sum(group: Any, local: Tensor) -> Tensor:
@@ -155,7 +162,7 @@ def _agree_on_kinds(group: Any, partials: Sequence[Partial]) -> list[str]:
             sparse = slices.is_sparse(gradient)
             kinds.append("none" if gradient is None else "sparse" if sparse else "dense")
     everyone = group._allgather_object((described, kinds))
-    _compare("variables", [theirs for theirs, _ in everyone])
+    require_equal("variables", [theirs for theirs, _ in everyone])
     return [
         next(kind for kind in ("dense", "sparse", "none") if kind in found)
         for found in zip(*(theirs for _, theirs in everyone))

@@ -105,7 +105,9 @@ class Towers:
             name: merge(name, [outputs[name] for outputs in by_tower], self._towers, self._rows)
             for name in by_tower[0]
         }
+        self._rank_share = None
         if self._group is not None:
+            self._rank_share = ranks.static_share(self._group, self._rows)
             described = [
                 (name, output.kind, output.value.dtype.name, str(output.value.shape))
                 for name, output in sorted(self._local.items())
@@ -194,6 +196,7 @@ class Towers:
         optimizer: Any,
         method: str,
         scale: Any = None,
+        accumulating: bool = False,
     ) -> Partial:
         """This process's gradient, with its weight against other ranks' and other batches'."""
         classes = {self._weight_class(name, variables) for name in names}
@@ -205,10 +208,16 @@ class Towers:
             not has_weight or differentiate.is_coupled(self._towers, local)
         )
         losses: list[Merged] = [self._global[name] for name in names] if over_ranks else local
+        weight = losses[0].weight if has_weight else None
+        # Where it can, the weight enters with the backward pass, which saves scaling the gradients.
+        if over_ranks and not accumulating:
+            weight = None
+        elif self._rank_share is not None and classes == {"rows"} and not accumulating:
+            wide = slices.as_dtype(scale, tf.float64) if tf.is_tensor(scale) else scale or 1
+            scale, weight = wide * self._rank_share, None
         gradients = differentiate.differentiate(
             self._towers, losses, variables, optimizer, method, scale, over_ranks
         )
-        weight = losses[0].weight if has_weight else None
         with tf.name_scope("mg_reduction"), tf.device(self.devices[0]):
             if over_ranks and weight is not None:
                 # Every rank reports the whole weight, so the parts would be averaged, not added.

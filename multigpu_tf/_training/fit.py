@@ -21,15 +21,31 @@ from multigpu_tf._training.program import Program
 from multigpu_tf._training.timeline import Timeline
 
 
+class Wishes(NamedTuple):
+    """What each rank tells the others as ``fit`` starts, in one exchange."""
+
+    length: list[Any]  # must be the same on all
+    has_on_epoch: bool
+    obstacle: str | None
+    # Of the rest, rank 0's hold for all.
+    saves: bool
+    traces: bool
+    checkpoint_every: int | None
+    resume: bool
+    seed: int
+
+
 class Request(NamedTuple):
     """``fit``'s checked arguments. Only rank 0 has the objects that write files."""
 
     epochs: int
     shuffle: bool
-    seed: int | None
+    seed: int
+    seed_given: bool
     feed_dict: Any
     max_steps: int | None
     on_epoch: Callable[[History], Any] | None
+    asks: bool  # whether any rank has an on_epoch
     validation: Any
     saves: bool
     checkpoint_every: int | None
@@ -92,19 +108,18 @@ class Fit:
         program, request = self._program, self._request
         accumulate = program.update.options.accumulate
 
-        def find_position() -> tuple[Position, bool]:
-            seed = order.choose_seed(request.seed)
-            new = Position(
-                self.schedule.rows, program.batch_size, accumulate, request.shuffle, seed
-            )
-            if request.resume and request.checkpoints is not None:
-                saved = request.checkpoints.restore(self._plain, new, request.seed is not None)
-                if saved is not None:
-                    return saved, True
-            return new, False
+        new = Position(
+            self.schedule.rows, program.batch_size, accumulate, request.shuffle, request.seed
+        )
 
-        position, resumed = self._ranks.on_leader(find_position)
-        self._unsaved = not resumed
+        def restore() -> Position | None:
+            if request.checkpoints is None:
+                return None
+            return request.checkpoints.restore(self._plain, new, request.seed_given)
+
+        saved = self._ranks.on_leader(restore) if request.resume else None
+        position = saved or new
+        self._unsaved = saved is None
         self._ranks.copy_leaders_variables(self._plain)
         if program.update.dynamic_scale is not None:
             program.update.dynamic_scale.start(self._plain, position.loss_scale)
@@ -189,7 +204,7 @@ class Fit:
             # Not just anything truthy: a callback may end in `saver.save`, which returns a path.
             return answer is True or (getattr(answer, "dtype", None) == "bool" and bool(answer))
 
-        return any(self._ranks.together(ask)[1])
+        return self._request.asks and any(self._ranks.together(ask)[1])
 
     def _save_is_due(self) -> bool:
         every = self._request.checkpoint_every

@@ -27,7 +27,7 @@ class Objective(NamedTuple):
                 )
             groups.setdefault(weight_class, []).append(name)
         return [
-            towers._partial(names, self.variables, self.optimizer, method, scale)
+            towers._partial(names, self.variables, self.optimizer, method, scale, by_weight)
             for names in groups.values()
         ]
 

@@ -11,13 +11,15 @@ from typing import Any, Callable, Iterator, Mapping
 from multigpu_tf import _compat, _devices
 from multigpu_tf._checks import one_of, positive_number, whole_number
 from multigpu_tf._compat import Session, tf
+from multigpu_tf._feeds import order
 from multigpu_tf._feeds.schema import Schema
 from multigpu_tf._gradients.reduce import METHODS
 from multigpu_tf._towers import structure
+from multigpu_tf._towers.ranks import require_equal
 from multigpu_tf._towers.replicate import Replicator
 from multigpu_tf._training import objectives, scaling, schedule
 from multigpu_tf._training.checkpoints import Checkpoints
-from multigpu_tf._training.fit import Fit, Request
+from multigpu_tf._training.fit import Fit, Request, Wishes
 from multigpu_tf._training.history import History
 from multigpu_tf._training.loop import Loop
 from multigpu_tf._training.program import Program
@@ -185,38 +187,52 @@ class Trainer:
             if log_dir is not None:
                 self._open_log(os.fspath(log_dir))
             return (
-                checkpoint_dir and Checkpoints(os.fspath(checkpoint_dir), saver or self._saver()),
-                timeline and Timeline(os.fspath(timeline), self._program.update.op_names),
+                None
+                if checkpoint_dir is None
+                else Checkpoints(os.fspath(checkpoint_dir), saver or self._saver()),
+                None
+                if timeline is None
+                else Timeline(os.fspath(timeline), self._program.update.op_names),
+            )
+
+        def describe(files: tuple[Checkpoints | None, Timeline | None]) -> Wishes:
+            return Wishes(
+                [epochs, max_steps, validation is None],
+                on_epoch is not None,
+                self._obstacle(sess, feed_dict),
+                files[0] is not None,
+                files[1] is not None,
+                checkpoint_every,
+                bool(resume),
+                order.choose_seed(seed),
             )
 
         with self._one_fit_at_a_time(), ranks.watching():
-            ranks.require_same(
-                "epochs, max_steps or use of validation", [epochs, max_steps, validation is None]
-            )
-            # Rank 0 writes the files, so its arguments for them hold for all.
-            (checkpoints, trace), reports = ranks.together(
-                open_files, lambda files: (*map(bool, files), checkpoint_every)
-            )
-            saves, traces, checkpoint_every = reports[0]
+            (checkpoints, trace), wishes = ranks.together(open_files, describe)
+            require_equal("epochs, max_steps or use of validation", [w.length for w in wishes])
+            leader = wishes[0]
             request = Request(
-                epochs,
-                bool(shuffle),
-                seed,
-                feed_dict,
-                max_steps,
-                on_epoch,
-                validation,
-                saves,
-                checkpoint_every,
-                resume,
-                progress,
-                self._skip_nonfinite,
-                checkpoints,
-                self._log_scalars if log_dir is not None and ranks.is_leader else None,
-                trace or (Timeline(None, ()) if traces else None),
+                epochs=epochs,
+                shuffle=bool(shuffle),
+                seed=leader.seed,
+                seed_given=seed is not None,
+                feed_dict=feed_dict,
+                max_steps=max_steps,
+                on_epoch=on_epoch,
+                asks=any(w.has_on_epoch for w in wishes),
+                validation=validation,
+                saves=leader.saves,
+                checkpoint_every=leader.checkpoint_every,
+                resume=leader.resume,
+                progress=progress,
+                skip_nonfinite=self._skip_nonfinite,
+                checkpoints=checkpoints,
+                log=self._log_scalars if log_dir is not None and ranks.is_leader else None,
+                timeline=trace or (Timeline(None, ()) if leader.traces else None),
             )
             run = Fit(self._program, sess, data, request)
-            history = run.run(self._choose_loop(sess, run.schedule, feed_dict))
+            obstacle = next(filter(None, (w.obstacle for w in wishes)), None)
+            history = run.run(self._choose_loop(run.schedule, obstacle))
         if log_dir is not None and not resume:
             self._logged_steps += history.steps
         return history
@@ -242,18 +258,17 @@ class Trainer:
         finally:
             self._fitting.release()
 
-    def _choose_loop(self, sess: Session, plan: schedule.Schedule, feed_dict: Any) -> Loop | None:
-        program = self._program
-        if program.feed_choice == "staged" or not (
-            plan.is_small or program.feed_choice == "resident"
-        ):
-            return None
-        obstacle = program.obstacle
+    def _obstacle(self, sess: Session, feed_dict: Any) -> str | None:
         if callable(feed_dict):
-            obstacle = "feed_dict is a function. Pass a dict"
-        elif _compat.plain_session(sess) is not sess:
-            obstacle = "a MonitoredSession's hooks must see every step. Pass a plain Session"
-        obstacle = next(filter(None, program.ranks.gather(obstacle)), None)
+            return "feed_dict is a function. Pass a dict"
+        if _compat.plain_session(sess) is not sess:
+            return "a MonitoredSession's hooks must see every step. Pass a plain Session"
+        return self._program.obstacle
+
+    def _choose_loop(self, plan: schedule.Schedule, obstacle: str | None) -> Loop | None:
+        program = self._program
+        if program.feed_choice == "staged" or (program.feed_choice == "auto" and not plan.is_small):
+            return None
         if obstacle is None:
             return program.loop
         if obstacle not in self._explained:
