@@ -324,6 +324,8 @@ def compile_run(
     if set(options.feed) & set(options.fetch):
         return lambda values: sess.run(fetches, dict(zip(feeds, values)))
     call = sess._make_callable_from_options(options)
+    if hasattr(sess, "explained"):  # a group's session names the rank behind a failure
+        call = sess.explained(call)
 
     def fast(values: Sequence[Any]) -> Any:
         if sess._closed:

@@ -114,6 +114,12 @@ def session_config(devices: Devices = None, *, threads: int | None = None) -> An
             )
     config = tf.ConfigProto(device_count={"CPU": cpus}, allow_soft_placement=True)
     config.gpu_options.allow_growth = True
+    # A session with a config of its own would also take the GPUs that the program has hidden.
+    present = tf.config.experimental.list_physical_devices("GPU")
+    visible = tf.config.experimental.get_visible_devices("GPU")
+    if visible != present:
+        config.gpu_options.visible_device_list = ",".join(str(present.index(g)) for g in visible)
+        config.device_count["GPU"] = _compat.device_count("GPU")
     if threads is not None:
         config.intra_op_parallelism_threads = whole_number("threads", threads)
     elif not any(map(is_gpu, names)) and cpus >= _cores():

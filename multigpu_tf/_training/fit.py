@@ -24,7 +24,7 @@ from multigpu_tf._training.timeline import Timeline
 class Wishes(NamedTuple):
     """What each rank tells the others as ``fit`` starts, in one exchange."""
 
-    length: list[Any]  # must be the same on all
+    settings: list[Any]  # must be the same on all
     has_on_epoch: bool
     obstacle: str | None
     # Of the rest, rank 0's hold for all.
@@ -74,6 +74,7 @@ class Fit:
                 program.evaluator.feed, self._ranks, request.validation, request.epochs
             )
         self._unsaved = False
+        self._had_rows = True  # in the latest batch, and so in all before it in this epoch
 
     def run(self, loop: Loop | None) -> History:
         program, request = self._program, self._request
@@ -155,12 +156,19 @@ class Fit:
                 before = position.steps
                 self._ledger.enter(chunk)
                 self._unsaved = True
+                self._had_rows = chunk.rows[-1] > 0
                 if self._bar is not None:
-                    self._bar.set_postfix(loss=chunk.records[-1][records.LOSS], refresh=False)
+                    latest = dict(
+                        zip(self._program.scalars, chunk.records[-1][records.VERDICT_WIDTH :])
+                    )
+                    self._bar.set_postfix(
+                        {n: latest[n] for n in self._program.update.losses}, False
+                    )
                     self._bar.update(position.steps - before)
                 # A save that is due on an epoch's last step waits for validation and on_epoch.
                 if position.steps > before and self._save_is_due():
                     if position.batch != self.schedule.batches:
+                        self._align_ranks()
                         self._save()
                 if self._should_stop() and position.batch != self.schedule.batches:
                     return False
@@ -177,9 +185,9 @@ class Fit:
             self._save()
 
     def _align_ranks(self) -> None:
-        # Per-tower batch norm gives each rank moving statistics of its own.
-        if self._program.towers._towers[0].updates:
-            self._ranks.copy_leaders_variables(self._plain)
+        """Per-tower batch norm gives each rank moving statistics of its own."""
+        variables = self._program.assigned_by_towers
+        self._ranks.copy_variables(self._plain, variables, is_source=self._had_rows)
 
     def _report(self) -> None:
         values = self._ledger.epoch_values()

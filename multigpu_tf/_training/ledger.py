@@ -87,7 +87,11 @@ class Ledger:
         self._fold()
         ranks = self._program.ranks
         total = Tally(self._kinds)
-        for state, examples in ranks.gather((self._tally.state, self._examples)):
+        loop = self._program.loop
+        reports = ranks.gather((self._tally.state, self._examples, loop.wanted_pace if loop else 0))
+        if loop is not None:
+            loop.updates_per_run = min(pace for _, _, pace in reports)
+        for state, examples, _ in reports:
             total.absorb(state)
             self._history.examples += examples
         self._examples = 0

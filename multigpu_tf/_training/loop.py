@@ -21,7 +21,6 @@ _MOST_ROWS = 1 << 17
 # A run cannot be interrupted, so this bounds the wait for Ctrl-C and for the progress bar.
 _TARGET_SECONDS = 0.5
 _FIRST_UPDATES = 8
-_GROUP_UPDATES = 32
 
 
 class Loop:
@@ -38,9 +37,9 @@ class Loop:
         self._accumulate = accumulate
         self._capacity = max(min(_MOST_BATCHES, max(_MOST_ROWS // batch_size, 16)) // accumulate, 1)
         self._padded_plan: np.ndarray | None = None
-        # Ranks must cut their runs alike, so they cannot go by the clock.
-        self._paced = not in_group
-        self.updates_per_run = min(_GROUP_UPDATES if in_group else _FIRST_UPDATES, self._capacity)
+        # Ranks must cut their runs alike, so in a group the pace changes only when they agree.
+        self._in_group = in_group
+        self.updates_per_run = self.wanted_pace = min(_FIRST_UPDATES, self._capacity)
 
         with tf.name_scope("mg_input"):
             self._plan = tf.placeholder(tf.int64, [None, feed.batch_size], name="plan")
@@ -101,8 +100,10 @@ class Loop:
             count,
             **trace,
         )
-        if self._paced and not trace:
+        if not trace:
             rate = done / self._accumulate / max(time.perf_counter() - started, 1e-6)
             wanted = max(int(rate * _TARGET_SECONDS), self.updates_per_run // 2, 1)
-            self.updates_per_run = min(wanted, self._capacity)
+            self.wanted_pace = min(wanted, self._capacity)
+            if not self._in_group:
+                self.updates_per_run = self.wanted_pace
         return table[:done]

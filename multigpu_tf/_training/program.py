@@ -42,7 +42,8 @@ class Program:
         self._replicator = replicator
         self._group = group
         share = self.ranks.share(batch_size)
-        self.ranks.require_same("settings", [batch_size, feed, *map(str, options[3:])])
+        optimizers = [type(optimizer).__name__ for _, optimizer, _ in entries]
+        self.ranks.require_same("settings", [batch_size, feed, *optimizers, *map(str, options[3:])])
         feed_class: Callable[..., Feed] = ResidentFeed if feed == "resident" else StagedFeed
         self.feed = feed_class(schema, share, devices)
 
@@ -59,6 +60,9 @@ class Program:
                 self.closes = tf.placeholder(tf.bool, []) if accumulator else None
                 self.record, _ = self.update.build(self.towers, self.closes)
                 self.clear_accumulator = accumulator.clear() if accumulator else None
+
+        written = {v for op in self.towers._towers[0].ops for v in _graphs.written_by(op)}
+        self.assigned_by_towers = [v for v in tf.global_variables() if v.op in written]
 
         use_jit = use_jit and jit.is_available()
         self.loop: Loop | None = None

@@ -6,8 +6,9 @@ import contextlib
 from typing import Any, Callable, ContextManager, Iterator, Sequence, TypeVar
 
 from multigpu_tf._batches import Batch
-from multigpu_tf._compat import Session
+from multigpu_tf._compat import Session, Variable
 from multigpu_tf._towers.ranks import require_same
+from multigpu_tf._weights import get_weights, set_weights
 
 T = TypeVar("T")
 
@@ -64,6 +65,12 @@ class Ranks:
     def copy_leaders_variables(self, sess: Session) -> None:
         if self._group is not None:
             self._group.broadcast_variables(sess)
+
+    def copy_variables(self, sess: Session, variables: Sequence[Variable], is_source: bool) -> None:
+        """Gives all ranks the values of the first rank that is a source."""
+        if self._group is not None and variables:
+            offers = self.gather(get_weights(sess, variables) if is_source else None)
+            set_weights(sess, next(filter(None, offers), {}))
 
     def in_step(self, batches: Iterator[Batch], empty: Batch) -> Iterator[Batch]:
         """This rank's batches, then empty ones until every rank's stream has ended."""

@@ -197,7 +197,7 @@ class Trainer:
 
         def describe(files: tuple[Checkpoints | None, Timeline | None]) -> Wishes:
             return Wishes(
-                [epochs, max_steps, validation is None],
+                [epochs, max_steps, validation is None, self._skip_nonfinite],
                 on_epoch is not None,
                 self._obstacle(sess, feed_dict),
                 files[0] is not None,
@@ -209,7 +209,10 @@ class Trainer:
 
         with self._one_fit_at_a_time(), ranks.watching():
             (checkpoints, trace), wishes = ranks.together(open_files, describe)
-            require_equal("epochs, max_steps or use of validation", [w.length for w in wishes])
+            require_equal(
+                "epochs, max_steps, use of validation or skip_nonfinite",
+                [w.settings for w in wishes],
+            )
             leader = wishes[0]
             request = Request(
                 epochs=epochs,

@@ -31,6 +31,7 @@ class Update:
 
     def __init__(self, objectives: Sequence[Objective], options: Options) -> None:
         self._objectives = objectives
+        self.losses = [name for objective in objectives for name in objective.losses]
         self.options = options
         self.accumulator = accumulate.Accumulator() if options.accumulate > 1 else None
         self.dynamic_scale = DynamicScale() if options.loss_scale == "dynamic" else None
@@ -51,8 +52,7 @@ class Update:
         partials = [partial for parts in by_objective for partial in parts]
         train_ops = tf.get_collection(tf.GraphKeys.TRAIN_OP)
         with _graphs.recording_ops() as ops:
-            names = [name for objective in self._objectives for name in objective.losses]
-            loss = clipping.add_scalars([towers._local[name].value for name in names])
+            loss = clipping.add_scalars([towers._local[name].value for name in self.losses])
             measured = records.measurements(towers._local)
             gradients = [g for partial in partials for g in partial.gradients if g is not None]
             writes = guard.TowerWrites(

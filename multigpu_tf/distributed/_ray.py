@@ -9,7 +9,11 @@ import sys
 from typing import Any, Callable, Iterator
 
 # What Ray calls staying on loopback, and sending no usage statistics.
-_LOCAL_ENVIRONMENT = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+_LOCAL_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",  # or each worker's print appears twice
+}
 
 
 def import_ray() -> Any:

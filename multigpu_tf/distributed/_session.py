@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from typing import Any, Callable, ContextManager
 
 from multigpu_tf._compat import Graph, tf
@@ -33,19 +32,21 @@ class GroupSession(tf.Session):
             self.expose_waits()
             return super().run(fetches, feed_dict, options, run_metadata)
 
-    # The trainer's faster way in explains errors by itself.
+    # Feeds may go round it, through `explained`.
     run.may_be_bypassed = True  # type: ignore[attr-defined]
 
     def make_callable(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
-        self.expose_waits()
-        call = super().make_callable(*args, **kwargs)
+        return self.explained(super().make_callable(*args, **kwargs))
 
-        @functools.wraps(call)
-        def explained(*values: Any, **options: Any) -> Any:
+    def explained(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        """``call``, with the errors that ``run`` would give."""
+        self.expose_waits()
+
+        def explaining(*values: Any, **options: Any) -> Any:
             with self._explaining(self):
                 return call(*values, **options)
 
-        return explained
+        return explaining
 
     def expose_waits(self) -> None:
         """Lets other threads call ``waits``. This sends the graph to the server, as a run does.

@@ -32,6 +32,14 @@ def test_bad_devices(devices):
         mg.session_config(devices)
 
 
+def test_hidden_gpus_stay_hidden(monkeypatch):
+    settings = v1.config.experimental
+    monkeypatch.setattr(settings, "list_physical_devices", lambda kind: list("abcd"))
+    monkeypatch.setattr(settings, "get_visible_devices", lambda kind: list("cd"))
+    monkeypatch.setattr(settings, "get_virtual_device_configuration", lambda device: None)
+    assert mg.session_config().gpu_options.visible_device_list == "2,3"
+
+
 def test_threads_are_passed_on():
     assert mg.session_config(["/cpu:0"], threads=3).intra_op_parallelism_threads == 3
 

@@ -328,6 +328,14 @@ def test_the_timeline_shows_every_tower_and_changes_no_result(feed, tmp_path):
     assert 20 * 8 <= back <= 24 * 8  # 20 gradients, and a few scalars
 
 
+def test_the_progress_bar_shows_the_batchs_own_loss(capsys):
+    data = column(np.full(8, 10))
+    trainer = mg.Trainer(linear, sgd(0.0), data, 2, devices(1), accumulate=4)
+    with session(1) as sess:
+        trainer.fit(sess, data, progress=True)
+    assert "loss=10]" in capsys.readouterr().err
+
+
 def test_the_progress_bar(capsys):
     data = column(range(6))
     trainer = mg.Trainer(linear, sgd(), data, 2, devices(1))

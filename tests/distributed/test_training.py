@@ -167,6 +167,21 @@ def test_sync_batch_norm_covers_all_ranks(group):
         assert_allclose(agreed_weights(group, sess)["norm/moving_mean"], [1.0])
 
 
+@pytest.mark.parametrize("rows", [(0, 8), (2, 8), (8, 2)])
+@on_ranks(2)
+def test_moving_statistics_never_come_from_a_rank_without_rows(group, rows):
+    def tower(shard):
+        moving = scalar("moving", 0.0, trainable=False)
+        update = moving.assign(0.5 * moving + 0.5 * v1.reduce_mean(shard["x"]))
+        v1.add_to_collection(v1.GraphKeys.UPDATE_OPS, update)
+        return linear(shard)
+
+    trainer = mg.Trainer(tower, sgd(), column([0]), 4, group=group)
+    with start(group) as sess:
+        trainer.fit(sess, column([16] * rows[group.rank]))
+        assert agreed_weights(group, sess)["moving"] == 15
+
+
 @on_ranks(2)
 def test_a_variable_that_only_one_rank_has_a_gradient_for(group):
     def tower(shard):

@@ -97,6 +97,17 @@ def test_two_workers_share_an_odd_number_of_rows(tmp_path, local_ray, monkeypatc
     assert result["history"][0]["value_loss"] > 0
 
 
+def test_a_single_pass_still_refreshes_the_advantages(tmp_path, local_ray, monkeypatch):
+    monkeypatch.setattr(_files, "PART_BYTES", 1)
+    episodes = [episode("CartPole-v1", seed) for seed in range(5)]
+    for folder in (tmp_path, tmp_path / ".ipynb_checkpoints"):  # the hidden copy is not data
+        folder.mkdir(exist_ok=True)
+        write_episodes(folder / "a.jsonl", episodes)
+    result = run("marwil", tmp_path, "CartPole-v1", "--steps", 1)
+    assert (result["passes"], len(result["history"])) == (1, 2)
+    assert result["trained_rows"] == [sum(len(each["obs"]) for each in episodes)]
+
+
 def test_workers_return_the_shards_rows_in_order(tmp_path, local_ray, monkeypatch):
     monkeypatch.setattr(_files, "PART_BYTES", 1)
     episodes = [episode("CartPole-v1", seed) for seed in range(5)]

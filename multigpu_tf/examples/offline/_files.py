@@ -53,8 +53,12 @@ def _expand(name: str) -> list[Path]:
     files = []
     for match in matches:
         if match.is_dir():
-            # Writers and file managers leave markers such as _SUCCESS and ._name.json.
-            found = sorted(match.rglob("[!._]*"))
+            # Writers and file managers leave such things as _temporary/ and ._name.json.
+            found = [
+                each
+                for each in sorted(match.rglob("*"))
+                if not any(part.startswith((".", "_")) for part in each.relative_to(match).parts)
+            ]
             files += [each for each in found if each.is_file() and each.suffix.lower() in SUFFIXES]
         elif match.suffix.lower() in SUFFIXES:
             files.append(match)

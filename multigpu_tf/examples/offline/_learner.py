@@ -30,7 +30,9 @@ def learn(args: argparse.Namespace, reader: Reader, data: Survey, group: Any) ->
     """Trains and evaluates. Rank 0 reports, and returns the results."""
     algorithm = _algorithm(args, reader, data)
     iterations, passes = schedule(sum(data.part_rows), args.batch_size, args.steps, args.iterations)
-    stream = _Stream(args, reader, data, algorithm, group, passes)
+    # With few passes over much data, each is cut up, so that the advantages are still refreshed.
+    cuts = max(1, min(args.iterations // (iterations * passes), len(data.parts) // group.size))
+    stream = _Stream(args, reader, data, algorithm, group, passes, cuts)
     with ExitStack() as stack:
         stack.enter_context(tf.Graph().as_default())
         optimizers = [
@@ -63,7 +65,7 @@ def learn(args: argparse.Namespace, reader: Reader, data: Survey, group: Any) ->
         if group.rank == 0:
             report = stack.enter_context(Report("offline", args, x="step", curves=["return"]))
         steps = 0
-        for iteration in range(1, iterations + 1):
+        for iteration in range(1, iterations * cuts + 1):
             # One fit each: `fit` reads ahead, and MARWIL's workers need this iteration's weights.
             timeline = args.timeline if iteration == 1 else None
             history = trainer.fit(sess, stream.batches(sess), timeline=timeline, progress=False)
@@ -105,7 +107,7 @@ def _algorithm(args: argparse.Namespace, reader: Reader, data: Survey) -> Algori
 
 
 class _Stream:
-    """This rank's shard of the data, read afresh for each iteration."""
+    """This rank's shard of the data, read afresh every ``cuts`` iterations."""
 
     def __init__(
         self,
@@ -115,19 +117,28 @@ class _Stream:
         algorithm: Algorithm,
         group: Any,
         passes: int,
+        cuts: int,
     ) -> None:
         self.rows = 0
+        self._cuts = cuts
+        self._waiting: list[list[_pipeline.Piece]] = []
         self._reader, self._readers, self._algorithm = reader, args.readers, algorithm
         self._pieces = _pipeline.shard(data, group.rank, group.size)
         self._batch_size, self._passes = group.share(args.batch_size), passes
         self._window = WINDOW_BYTES // sum(row.nbytes for row in algorithm.example().values())
         self._rng = np.random.default_rng([args.seed, 0, group.rank])
 
+    def _next_pieces(self) -> list[_pipeline.Piece]:
+        if not self._waiting:
+            pieces = list(self._pieces)
+            # Data that fits in one window trains alike however its files are cut into parts.
+            if sum(piece.stop - piece.start for piece in pieces) > self._window:
+                pieces = [pieces[index] for index in self._rng.permutation(len(pieces))]
+            self._waiting = [pieces[start :: self._cuts] for start in range(self._cuts)]
+        return self._waiting.pop(0)
+
     def batches(self, sess: Any) -> Iterator[Batch]:
-        pieces = list(self._pieces)
-        # Data that fits in one window trains alike however its files are cut into parts.
-        if sum(piece.stop - piece.start for piece in pieces) > self._window:
-            pieces = [pieces[index] for index in self._rng.permutation(len(pieces))]
+        pieces = self._next_pieces()
         prepare = self._algorithm.preparer(sess)
         blocks = _pipeline.prepared_blocks(pieces, self._reader, prepare, self._readers)
         batches = shuffled_batches(blocks, self._batch_size, self._window, self._passes, self._rng)
