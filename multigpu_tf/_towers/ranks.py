@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 from multigpu_tf import _devices
 from multigpu_tf._compat import Operation, Tensor, Variable, tf
@@ -66,14 +67,12 @@ def _rank_sum_gradient(op: Operation, gradient: Tensor, _: Tensor) -> list[Tenso
     return [None, differentiable_sum(group, gradient)]
 
 
-def _fused_sum(group: Any, tensors: Sequence[Tensor]) -> list[Tensor]:
+def _fused_sum(add_up: Callable[[Tensor], Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
     """One collective per dtype."""
     totals: list[Tensor] = [None] * len(tensors)
     for bucket in packing.buckets(tensors, float("inf")):
         members = [tensors[index] for index in bucket]
-        for index, total in zip(
-            bucket, packing.unpack(_sum(group, packing.pack(members)), members)
-        ):
+        for index, total in zip(bucket, packing.unpack(add_up(packing.pack(members)), members)):
             totals[index] = total
     return totals
 
@@ -100,7 +99,9 @@ def merge_outputs(group: Any, outputs: Mapping[str, Merged]) -> dict[str, Merged
         terms.append(value)
 
     merged = dict(outputs)
-    for (name, output), total in zip(shared.items(), _fused_sum(group, terms)):
+    for (name, output), total in zip(
+        shared.items(), _fused_sum(functools.partial(_sum, group), terms)
+    ):
         weight = None
         if output.kind == "mean":
             total, weight = tf.unstack(total)
@@ -135,7 +136,7 @@ def merge_gradients(
                 if kind == "sparse":
                     terms.append(_touched(gradient, variable))
 
-        totals = iter(_fused_sum(group, terms))
+        totals = iter(_fused_sum(group._all_sum, terms))
         extra_totals = [next(totals) for _ in extras]
         merged = []
         for partial, plan in zip(partials, plans):

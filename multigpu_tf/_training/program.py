@@ -84,6 +84,7 @@ class Program:
         with tf.name_scope("mg_evaluate"):
             towers = Towers(replicator, evaluation_feed, training=False, group=group)
         self.evaluator = Evaluator(towers, evaluation_feed, self.ranks)
+        self.ranks.prepare_fingerprints()
 
     def _build_loop(self, feed: ResidentFeed, step_ops: set[Operation], use_jit: bool) -> None:
         written = obstacles.written_variables(self.record)

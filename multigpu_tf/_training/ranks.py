@@ -6,7 +6,8 @@ import contextlib
 from typing import Any, Callable, ContextManager, Iterator, Sequence, TypeVar
 
 from multigpu_tf._batches import Batch
-from multigpu_tf._compat import Session, Variable
+from multigpu_tf._compat import Session, Tensor, Variable, tf
+from multigpu_tf._devices import host_of
 from multigpu_tf._towers.ranks import require_same
 from multigpu_tf._weights import get_weights, set_weights
 
@@ -21,6 +22,7 @@ class Ranks:
         self.many = self._group is not None
         self.is_leader = not self.many or group.rank == 0
         self.size = group.size if self.many else 1
+        self._fingerprints: dict[str, Tensor] = {}
 
     def share(self, batch_size: int) -> int:
         if self._group is None:
@@ -62,8 +64,23 @@ class Ranks:
         """Rank 0's result, on every rank."""
         return self.together(lambda: work() if self.is_leader else None)[1][0]
 
-    def copy_leaders_variables(self, sess: Session) -> None:
+    def prepare_fingerprints(self) -> None:
+        """Builds the ops that let ``copy_leaders_variables`` see that there is nothing to copy."""
         if self._group is not None:
+            with tf.name_scope("mg_fingerprints"), tf.device(host_of(self._group.devices[0])):
+                self._fingerprints = {
+                    variable.op.name: tf.fingerprint(tf.reshape(variable, [1, -1]))
+                    for variable in tf.global_variables()
+                }
+
+    def copy_leaders_variables(self, sess: Session) -> None:
+        if self._group is None:
+            return
+        mine = None
+        if len(self._fingerprints) == len(sess.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)):
+            with contextlib.suppress(tf.errors.OpError):  # only rank 0's need to be initialized
+                mine = {name: mark.tobytes() for name, mark in sess.run(self._fingerprints).items()}
+        if any(theirs is None or theirs != mine for theirs in self.gather(mine)):
             self._group.broadcast_variables(sess)
 
     def copy_variables(self, sess: Session, variables: Sequence[Variable], is_source: bool) -> None:

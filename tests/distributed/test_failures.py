@@ -218,6 +218,29 @@ def lose_a_rank_in_fit(rank, feed):
             return failure_of(lambda: trainer.fit(sess, data)), sess.run(step)
 
 
+def lose_a_rank_in_steps(rank):
+    group = distributed.current()
+    with tf.Graph().as_default():
+        data = column(range(100))
+        feed = mg.StagedFeed(data, 4, group.devices)
+        loss = mg.Towers(linear, feed, group=group).outputs["loss"]
+        with group.session() as sess:
+            sess.run(tf.global_variables_initializer())
+            steps = feed.steps(sess, loss, data)
+            next(steps)
+            group.barrier()
+            if rank == 1:
+                time.sleep(1)
+                die()
+            return failure_of(lambda: list(steps))
+
+
+def test_a_rank_killed_in_a_users_own_loop_is_named():
+    with Ranks(2) as ranks:
+        (message, seconds), _ = ranks.join(timeout=600).outcomes(lose_a_rank_in_steps)
+        assert "rank 1 was lost" in message and seconds < 10
+
+
 @pytest.mark.parametrize("feed", ["resident", "staged"])
 def test_a_rank_killed_during_fit_is_named(feed):
     with Ranks(2) as ranks:
