@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, Sequence
 
 from multigpu_tf._compat import Tensor, tf
@@ -17,7 +18,13 @@ def pack(tensors: Sequence[Tensor]) -> Tensor:
 
 def unpack(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     """Undoes ``pack(like)``; the shapes must be static."""
-    pieces = tf.split(flat, [tensor.shape.num_elements() for tensor in like])
+    sizes = [tensor.shape.num_elements() for tensor in like]
+    if sum(sizes) * flat.dtype.size <= SMALL_BYTES:
+        pieces = tf.split(flat, sizes)
+    else:
+        # A split copies every piece unless all are aligned; a slice copies only itself.
+        stops = itertools.accumulate(sizes)
+        pieces = [tf.slice(flat, [stop - size], [size]) for stop, size in zip(stops, sizes)]
     return [tf.reshape(piece, tensor.shape) for piece, tensor in zip(pieces, like)]
 
 

@@ -40,6 +40,14 @@ def test_every_method_is_numpys_average(method, weights):
         np.testing.assert_allclose(result, expected, atol=1e-14 if value.itemsize == 8 else 1e-6)
 
 
+def test_large_buffers_unpack_like_small_ones():
+    values = [np.arange(size, dtype=np.float64).reshape(-1, 1) for size in (3, 20_000, 17)]
+    tensors = [v1.constant(value) for value in values]
+    with v1.Session() as sess:
+        unpacked = sess.run(packing.unpack(packing.pack(tensors), tensors))
+    assert all(map(np.array_equal, unpacked, values))
+
+
 def test_the_default_concatenates(graph):
     average([v1.ones([2]), v1.ones([2])])
     assert "ConcatV2" in {op.type for op in graph.get_operations()}
