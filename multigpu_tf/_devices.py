@@ -28,7 +28,8 @@ def parse(device: str) -> Any:
 
 
 def is_gpu(device: str) -> bool:
-    return parse(device).device_type == "GPU"
+    # Not through `parse`: a device function may give a tensor no more than a job.
+    return (tf.DeviceSpec.from_string(device).device_type or "").upper() == "GPU"
 
 
 def host_of(device: str) -> str:

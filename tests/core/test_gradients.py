@@ -48,6 +48,14 @@ def test_large_buffers_unpack_like_small_ones():
     assert all(map(np.array_equal, unpacked, values))
 
 
+def test_a_device_may_name_only_a_job():
+    w = scalar()
+    with v1.device("/job:localhost"):
+        towers = [[(v1.constant(value, v1.float64), w)] for value in (1, 3)]
+    with v1.Session() as sess:
+        assert sess.run(mg.average_gradients(towers)[0][0]) == 2
+
+
 def test_the_default_concatenates(graph):
     average([v1.ones([2]), v1.ones([2])])
     assert "ConcatV2" in {op.type for op in graph.get_operations()}

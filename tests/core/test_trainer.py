@@ -464,3 +464,13 @@ def test_jit_respects_outside_constants_and_what_is_fed_for_them(feed):
     with session(1) as sess:
         trainer.fit(sess, data, shuffle=False, feed_dict={gain: 0.3})
         assert_same_weights(mg.get_weights(sess), expected)
+
+
+def test_two_trainers_share_a_graph_and_its_variables():
+    data = column(np.ones(5))
+    first = mg.Trainer(linear, sgd(), data, 2, devices(2))
+    with v1.variable_scope(v1.get_variable_scope(), reuse=True):
+        second = mg.Trainer(linear, sgd(10.0), data, 2, devices(3))
+    with session(3) as sess:
+        first.fit(sess, data, 2, on_epoch=lambda _: second.fit(sess, column([2, 2])))
+        assert mg.get_weights(sess) == pytest.approx({"w": 1 - 6 - 40})
