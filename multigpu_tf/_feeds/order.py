@@ -10,7 +10,7 @@ import numpy as np
 
 from multigpu_tf._checks import whole_number
 
-# Reseeding one generator takes a tenth of the time of making a new one.
+# One generator, reseeded: making a new one shows in the time of a short epoch.
 _generator = np.random.RandomState(0)
 _lock = threading.Lock()
 
