@@ -27,6 +27,11 @@ def parse(device: str) -> Any:
     return spec
 
 
+def canonical(device: str) -> str:
+    """The one spelling by which device names can be compared."""
+    return parse(device).to_string()
+
+
 def is_gpu(device: str) -> bool:
     # Not through `parse`: a device function may give a tensor no more than a job.
     return (tf.DeviceSpec.from_string(device).device_type or "").upper() == "GPU"
@@ -40,7 +45,7 @@ def host_of(device: str) -> str:
 
 
 def count_with_host(devices: Sequence[str]) -> int:
-    return len({parse(device).to_string() for device in [*devices, host_of(devices[0])]})
+    return len({canonical(device) for device in [*devices, host_of(devices[0])]})
 
 
 def resolve(devices: Devices, group: Any = None) -> list[str]:
@@ -123,7 +128,7 @@ def session_config(devices: Devices = None, *, threads: int | None = None) -> An
         config.device_count["GPU"] = _compat.device_count("GPU")
     if threads is not None:
         config.intra_op_parallelism_threads = whole_number("threads", threads)
-    elif not any(map(is_gpu, names)) and cpus >= _cores():
+    elif not any(map(is_gpu, names)) and cpus >= len(usable_cores()):
         config.intra_op_parallelism_threads = 1
     # Runs use the first pool. Feeds try the second for steps too short to gain from threads.
     config.session_inter_op_thread_pool.add()
@@ -131,8 +136,10 @@ def session_config(devices: Devices = None, *, threads: int | None = None) -> An
     return config
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def usable_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
 
 
 def trace_options() -> Any:

@@ -66,6 +66,10 @@ def written_by(op: Operation) -> list[Operation]:
     return [variable for variable in map(variable_behind, handles) if variable is not None]
 
 
+def written_by_any(ops: Iterable[Operation]) -> set[Operation]:
+    return {variable for op in ops for variable in written_by(op)}
+
+
 def depends_on_trainable(tensor: Tensor, variables: set[Operation]) -> bool:
     """Whether a gradient could flow from ``tensor`` to one of ``variables``."""
 

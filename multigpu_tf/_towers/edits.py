@@ -69,7 +69,7 @@ def warn_of_stray_writes(towers: Sequence[Tower], results: Sequence[Sequence[Ten
         return _graphs.ancestors(roots, set(tower.ops).__contains__)
 
     def names(ops: Iterable[Operation]) -> list[str]:
-        return sorted({variable.name for op in ops for variable in _graphs.written_by(op)})
+        return sorted(variable.name for variable in _graphs.written_by_any(ops))
 
     first = towers[0]
     if not names(first.ops):

@@ -35,7 +35,7 @@ def as_shards(inputs: Any, devices: _devices.Devices) -> tuple[Shards, list[str]
 
 
 def _specs(devices: Sequence[str]) -> list[str]:
-    return [_devices.parse(device).to_string() for device in devices]
+    return [_devices.canonical(device) for device in devices]
 
 
 def _tensors(columns: Any, what: str) -> dict[str, Tensor]:

@@ -16,7 +16,7 @@ def bundle_variables(towers: Sequence[Tower], result: Tensor) -> None:
     Call it after the gradients are built, so that they do not flow back through the buffers.
     """
     needed = _graphs.ancestors([result])
-    written = {v for tower in towers for op in tower.ops for v in _graphs.written_by(op)}
+    written = _graphs.written_by_any(op for tower in towers for op in tower.ops)
     buffers: dict[tuple[Operation, ...], Tensor] = {}
     for tower in towers:
         # Reads that wait for nothing but, in a loop, the start of the step.

@@ -31,7 +31,7 @@ def compile_loop(
     exits = [op for op in ops if op.type == "Exit"]  # XLA wants each loop variable whole
     needed = _graphs.ancestors([*results, *exits], set(ops).__contains__)
     inputs = _inputs(needed)
-    home = _devices.parse(devices[0]).to_string()
+    home = _devices.canonical(devices[0])
     allowed = xla_ops.COMPUTATION | xla_ops.VARIABLE_ACCESS | xla_ops.CONTROL_FLOW
     if not _devices.is_gpu(home):
         allowed -= xla_ops.SLOW_ON_CPU
@@ -180,7 +180,7 @@ def _by_name(ops: Iterable[Operation]) -> list[Operation]:
 
 
 def _device_of(op: Operation, default: str) -> str:
-    return _devices.parse(op.device).to_string() if op.device else default
+    return _devices.canonical(op.device) if op.device else default
 
 
 def _is_safe_indexing(op: Operation) -> bool:

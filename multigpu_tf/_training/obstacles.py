@@ -11,10 +11,6 @@ _READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "Var
 _HARMLESS = frozenset({"Assert", "VarIsInitializedOp", "LookupTableFindV2", "LookupTableSizeV2"})
 
 
-def written_variables(record: Tensor) -> set[Operation]:
-    return {variable for op in _graphs.ancestors([record]) for variable in _graphs.written_by(op)}
-
-
 def find(
     results: list[Tensor], inside: set[Operation], inputs: Iterable[Tensor], written: set[Operation]
 ) -> str | None:

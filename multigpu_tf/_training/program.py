@@ -61,7 +61,7 @@ class Program:
                 self.record, _ = self.update.build(self.towers, self.closes)
                 self.clear_accumulator = accumulator.clear() if accumulator else None
 
-        written = {v for op in self.towers._towers[0].ops for v in _graphs.written_by(op)}
+        written = _graphs.written_by_any(self.towers._towers[0].ops)
         self.assigned_by_towers = [v for v in tf.global_variables() if v.op in written]
 
         use_jit = use_jit and jit.is_available()
@@ -87,7 +87,7 @@ class Program:
         self.ranks.prepare_fingerprints()
 
     def _build_loop(self, feed: ResidentFeed, step_ops: set[Operation], use_jit: bool) -> None:
-        written = obstacles.written_variables(self.record)
+        written = _graphs.written_by_any(_graphs.ancestors([self.record]))
         inputs = tf.nest.flatten([list(part) for part in self.feed._shards[:2]])
         if not self._agree(obstacles.find([self.record], step_ops, inputs, written)):
             return

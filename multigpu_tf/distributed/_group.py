@@ -12,6 +12,7 @@ from typing import Any, Callable, ContextManager
 import numpy as np
 
 from multigpu_tf import _devices, _weights
+from multigpu_tf._batches import shard_sizes
 from multigpu_tf._checks import whole_number
 from multigpu_tf._compat import Graph, Session, Tensor, tf
 from multigpu_tf.distributed import _collectives
@@ -77,8 +78,7 @@ class Group:
 
     def share(self, n: int) -> int:
         """This rank's part of ``n``. The parts add up to ``n``, and differ by at most one."""
-        whole, rest = divmod(whole_number("n", n, 0), self.size)
-        return whole + (self.rank < rest)
+        return shard_sizes(whole_number("n", n, 0), self.size)[self.rank]
 
     def allreduce(self, x: Any, op: str = "mean", weight: float = 1) -> Any:
         """Merges a number or an array over the ranks. All get the same result.

@@ -6,6 +6,7 @@ import dataclasses
 import os
 import socket
 
+from multigpu_tf._devices import usable_cores
 from multigpu_tf.distributed import _sockets
 from multigpu_tf.distributed._environment import LOOPBACK, Address, Place
 from multigpu_tf.distributed._links import Links, is_loopback
@@ -33,7 +34,7 @@ def meet(links: Links, place: Place, port: int, gpus_wanted: int | None) -> Layo
             "beside_rank_0": place.rank == 0 or near == far or is_loopback(near),
             "machine": socket.gethostname(),
             "local_rank": place.local_rank,
-            "cores": _usable_cores(),
+            "cores": usable_cores(),
             "gpus_seen": os.environ.get("CUDA_VISIBLE_DEVICES"),
             "gpus_wanted": gpus_wanted,
         }
@@ -67,9 +68,3 @@ def meet(links: Links, place: Place, port: int, gpus_wanted: int | None) -> Layo
         gpu_position=rivals.index(own),
         cores=max(1, len(own["cores"]) // sharing_cores),
     )
-
-
-def _usable_cores() -> list[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))
