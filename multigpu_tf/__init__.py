@@ -4,6 +4,7 @@ N towers compute what one device would compute on the whole batch.
 """
 
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
 
 from multigpu_tf._batches import (
@@ -14,22 +15,24 @@ from multigpu_tf._batches import (
     split,
     to_sequences,
 )
+from multigpu_tf._run import history as _history
+from multigpu_tf._run.history import History
 
 if _typing.TYPE_CHECKING:
-    from multigpu_tf._devices import placement, session_config
-    from multigpu_tf._feeds.resident import ResidentFeed
-    from multigpu_tf._feeds.staged import StagedFeed
-    from multigpu_tf._gradients.average import average_gradients
+    from multigpu_tf._devices.config import placement, session_config
+    from multigpu_tf._devices.weights import get_weights, set_weights
+    from multigpu_tf._feeds.feed import ResidentFeed, StagedFeed
+    from multigpu_tf._merging.outputs import First, Max, Mean, Min, Sum
+    from multigpu_tf._run.trainer import Trainer
     from multigpu_tf._towers.check import check_towers
     from multigpu_tf._towers.context import is_training, tower_index
-    from multigpu_tf._towers.merge import First, Max, Mean, Min, Sum
     from multigpu_tf._towers.statistics import batch_mean, sync_batch_norm
     from multigpu_tf._towers.towers import Towers
-    from multigpu_tf._training.trainer import Trainer
-    from multigpu_tf._weights import get_weights, set_weights
+    from multigpu_tf._variables.average import average_gradients
 
 __all__ = [
     "First",
+    "History",
     "Max",
     "Mean",
     "Min",
@@ -58,26 +61,29 @@ __all__ = [
 
 # Loaded on first use, so that the batch functions work without TensorFlow.
 _HOMES = {
-    "First": "_towers.merge",
-    "Max": "_towers.merge",
-    "Mean": "_towers.merge",
-    "Min": "_towers.merge",
-    "ResidentFeed": "_feeds.resident",
-    "StagedFeed": "_feeds.staged",
-    "Sum": "_towers.merge",
+    "First": "_merging.outputs",
+    "Max": "_merging.outputs",
+    "Mean": "_merging.outputs",
+    "Min": "_merging.outputs",
+    "ResidentFeed": "_feeds.feed",
+    "StagedFeed": "_feeds.feed",
+    "Sum": "_merging.outputs",
     "Towers": "_towers.towers",
-    "Trainer": "_training.trainer",
-    "average_gradients": "_gradients.average",
+    "Trainer": "_run.trainer",
+    "average_gradients": "_variables.average",
     "batch_mean": "_towers.statistics",
     "check_towers": "_towers.check",
-    "get_weights": "_weights",
+    "get_weights": "_devices.weights",
     "is_training": "_towers.context",
-    "placement": "_devices",
-    "session_config": "_devices",
-    "set_weights": "_weights",
+    "placement": "_devices.config",
+    "session_config": "_devices.config",
+    "set_weights": "_devices.weights",
     "sync_batch_norm": "_towers.statistics",
     "tower_index": "_towers.context",
 }
+
+# A History pickled by release 0.1 names this module.
+_sys.modules["multigpu_tf._training"] = _sys.modules["multigpu_tf._training.history"] = _history
 
 
 def __getattr__(name: str) -> _typing.Any:

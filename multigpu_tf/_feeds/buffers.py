@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from multigpu_tf import _devices
-from multigpu_tf._compat import Tensor, tf
-from multigpu_tf._state import Cell
+from multigpu_tf._devices import names as device_names
+from multigpu_tf._graph.cells import Cell
+from multigpu_tf._graph.compat import Tensor, tf
 
 # GPUs gather only these (and keep int32 tensors in host memory).
 _GATHERED_ON_GPU = (tf.float16, tf.float32, tf.float64, tf.int64, tf.complex64, tf.complex128)
@@ -23,8 +23,8 @@ class Buffer:
     def __init__(self, source: Tensor, device: str) -> None:
         self._dtype = source.dtype
         self._row_shape = source.shape.as_list()[1:]
-        self._device = _devices.host_of(device) if source.dtype == tf.string else device
-        self._as_words = _devices.is_gpu(self._device) and source.dtype not in _GATHERED_ON_GPU
+        self._device = device_names.host_of(device) if source.dtype == tf.string else device
+        self._as_words = device_names.is_gpu(self._device) and source.dtype not in _GATHERED_ON_GPU
         self._elements = int(np.prod(self._row_shape))
         stored = self._to_words(source) if self._as_words else source
         with tf.device(self._device):

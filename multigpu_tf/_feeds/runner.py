@@ -7,9 +7,9 @@ from typing import Any, Hashable, Mapping, Sequence
 
 import numpy as np
 
-from multigpu_tf import _compat
-from multigpu_tf._compat import Session, Tensor, tf
 from multigpu_tf._feeds.pools import PoolChooser
+from multigpu_tf._graph import compat
+from multigpu_tf._graph.compat import Session, Tensor, tf
 
 _CACHE_LIMIT = 64
 
@@ -34,7 +34,7 @@ class Runner:
         """``feeds`` and ``values`` are ours and exact in dtype; ``feed_dict`` is the user's."""
         sess = self.sess
         extra = None if trace else _plain_arrays(feed_dict or {})
-        if extra is None or not _compat.runs_unobserved(sess):
+        if extra is None or not compat.runs_unobserved(sess):
             return sess.run(fetches, {**(feed_dict or {}), **dict(zip(feeds, values))}, **trace)
         if feed_dict:
             feeds, values = [*feeds, *feed_dict], [*values, *extra]
@@ -46,8 +46,8 @@ class Runner:
             # A copy of the containers, which the caller may go on to change.
             fetches = tf.nest.map_structure(lambda fetch: fetch, fetches)
             chooser = PoolChooser(
-                functools.partial(_compat.compile_run, sess, fetches, feeds),
-                None if self._devices is None else _compat.serial_pool(sess, self._devices),
+                functools.partial(compat.compile_run, sess, fetches, feeds),
+                None if self._devices is None else compat.serial_pool(sess, self._devices),
             )
             entry = self._compiled[key] = (chooser, fetches)
         return entry[0].run(values, steps)

@@ -8,7 +8,7 @@ import numpy as np
 
 from multigpu_tf._batches import Batch, column_names, read_column, row_count
 from multigpu_tf._casts import check_cast
-from multigpu_tf._compat import tf
+from multigpu_tf._graph.compat import tf
 
 _ALIGNMENT = 64
 _ALIGN_FROM_BYTES = 64 << 10

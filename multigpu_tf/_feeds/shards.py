@@ -12,7 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from multigpu_tf._batches import shard_sizes
-from multigpu_tf._compat import Tensor, tf
+from multigpu_tf._devices.names import host_of
+from multigpu_tf._feeds.schema import Schema
+from multigpu_tf._graph import edits
+from multigpu_tf._graph.compat import Tensor, tf
 
 
 class Shards(NamedTuple):
@@ -21,6 +24,10 @@ class Shards(NamedTuple):
     columns: list[dict[str, Tensor]]
     shares: list[Any]  # each tower's fraction of the rows
     rows: Any
+    full_batch: int | None = None  # the rows of a full batch over all ranks, where that is fixed
+
+    def tensors(self) -> list[Tensor]:
+        return [*(t for shard in self.columns for t in shard.values()), *self.shares, self.rows]
 
 
 @functools.lru_cache(maxsize=256)
@@ -40,3 +47,32 @@ def layout_placeholder(towers: int) -> tuple[Tensor, list[Tensor], Tensor]:
     vector = tf.placeholder(tf.float64, [towers + 1], name="fetch_this_only_through_feed.steps")
     *shares, rows = tf.unstack(vector)
     return vector, shares, rows
+
+
+def full_shards(columns: list[dict[str, Tensor]], batch_size: int, devices: list[str]) -> Shards:
+    """A full batch, whose shares and row count are constants."""
+    numbers = []
+    for device, number in zip([*devices, devices[0]], layout(batch_size, len(devices))[1]):
+        with tf.device(device):
+            numbers.append(tf.constant(number, tf.float64))
+    return Shards(columns, numbers[:-1], numbers[-1])
+
+
+def stand_ins(schema: Schema, devices: list[str], full_batch: int) -> Shards:
+    """Shards to build on before there is a supply. ``connect`` then gives them one.
+
+    With a graph seed, an op's seed depends on the number of ops before it. Building the model
+    first makes its seeds the same for every supply.
+    """
+    columns = []
+    for device in devices:
+        with tf.device(device):
+            columns.append({n: tf.identity(schema.placeholder(n)) for n in schema.shapes})
+    with tf.device(host_of(devices[0])):
+        *shares, rows = (tf.identity(tf.placeholder(tf.float64, [])) for _ in [*devices, None])
+    return Shards(columns, shares, rows, full_batch)
+
+
+def connect(stand_ins: Shards, shards: Shards) -> None:
+    for stand_in, tensor in zip(stand_ins.tensors(), shards.tensors()):
+        edits.replace_input(stand_in.op, 0, tensor)

@@ -1,4 +1,4 @@
-"""``StagedFeed``."""
+"""Rows through a ``StagingArea``: the next batch travels while this one computes."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ from typing import Any, Generator, Iterator, Mapping, NamedTuple
 
 import numpy as np
 
-from multigpu_tf import _compat, _devices
 from multigpu_tf._batches import Batch
-from multigpu_tf._compat import Tensor, tf
-from multigpu_tf._feeds.feed import Feed, Step
+from multigpu_tf._devices import names as device_names
 from multigpu_tf._feeds.prefetch import Prefetch
 from multigpu_tf._feeds.shards import Shards, layout, layout_placeholder
 from multigpu_tf._feeds.sources import Arrays, Source
+from multigpu_tf._feeds.supply import Delivery, Supply
+from multigpu_tf._graph import compat
+from multigpu_tf._graph.compat import Tensor, tf
 
 # A smaller batch is cut in less time than it takes to hand it between threads.
 _THREAD_BYTES = 128 << 10
@@ -26,31 +27,21 @@ class _Cut(NamedTuple):
     arrays: list[np.ndarray]
 
 
-class StagedFeed(Feed):
-    """Feeds towers through a ``StagingArea``: the next batch travels while this one computes.
-
-    Memory use is a few batches, so the data may be a memory map or a stream.
-
-    Args:
-        example: any batch. Only its columns, row shapes and dtypes count.
-        batch_size: the rows of one step, over all towers.
-        devices: a count, a list of names, or None for every GPU.
-        dtypes: by column, a dtype to use in place of the example's.
-    """
-
-    def _build(self) -> None:
-        names = list(self._schema.shapes)
+class StagedSupply(Supply):
+    def _build(self) -> Shards:
+        names = list(self.schema.shapes)
         self._layout, shares, rows = layout_placeholder(len(self.devices))
-        self._inputs = [self._schema.placeholder(name) for _ in self.devices for name in names]
+        self._inputs = [self.schema.placeholder(name) for _ in self.devices for name in names]
 
         def by_tower(tensors: list[Tensor]) -> list[list[Tensor]]:
             return [tensors[at : at + len(names)] for at in range(0, len(tensors), len(names))]
 
-        # A get depends on the layout, so that outside `steps` it fails and does not block.
+        # Each get depends on the layout's placeholder, so that a fetch outside `steps` fails at
+        # once. Otherwise it would wait for ever on an empty area.
         area = _area(self._inputs)
         put = area.put(self._inputs)
         clears = [area.clear()]
-        if any(map(_devices.is_gpu, self.devices)) and not any(
+        if any(map(device_names.is_gpu, self.devices)) and not any(
             tensor.dtype == tf.string for tensor in self._inputs
         ):
             with tf.control_dependencies([put]):
@@ -70,16 +61,16 @@ class StagedFeed(Feed):
         self._put = put
         self._take = tf.group([shard[0].op for shard in shards])
         self._clear = tf.group(clears)
-        self._shards = Shards([dict(zip(names, shard)) for shard in shards], shares, rows)
+        return Shards([dict(zip(names, shard)) for shard in shards], shares, rows)
 
-    def _deliver(self, source: Source, items: Iterator[Any]) -> Generator[Step, None, None]:
+    def deliver(self, source: Source, items: Iterator[Any]) -> Generator[Delivery, None, None]:
         with contextlib.ExitStack() as cleanup:
             # A slow stream must not hold back the step that is already staged.
             ready = getattr(items, "ready", lambda: True)
             cuts: Iterator[_Cut]
             if isinstance(source, Arrays):
-                cuts = (self._cut(self._schema.take(source.columns, rows)) for rows in items)
-                large = self.batch_size * self._schema.row_bytes > _THREAD_BYTES
+                cuts = (self._cut(self.schema.take(source.columns, rows)) for rows in items)
+                large = self.batch_size * self.schema.row_bytes > _THREAD_BYTES
                 if source.on_disk or (large and source.rows > self.batch_size):
                     cuts = cleanup.enter_context(contextlib.closing(Prefetch(cuts)))
             else:
@@ -90,21 +81,21 @@ class StagedFeed(Feed):
                 self._tidy(self._clear)
                 raise
 
-    def _pipeline(self, cuts: Iterator[_Cut], ready: Any) -> Iterator[Step]:
+    def _pipeline(self, cuts: Iterator[_Cut], ready: Any) -> Iterator[Delivery]:
         current = None
         while True:
             if current is None:
                 current = next(cuts, None)
                 if current is None:
                     return
-                self._quiet.run(self._put, self._inputs, current.arrays)
+                self.quiet.run(self._put, self._inputs, current.arrays)
             following, failure = None, None
             if ready():
                 try:
                     following = next(cuts, None)
                 except Exception as error:
                     failure = error
-            yield Step(current.rows, functools.partial(self._run, current, following))
+            yield Delivery(current.rows, functools.partial(self._run, current, following))
             if failure is not None:
                 raise failure
             current = following
@@ -123,17 +114,17 @@ class StagedFeed(Feed):
             targets.append(self._put)
             feeds += self._inputs
             values += following.arrays
-        return self._runner.run(targets, feeds, values, feed_dict, **trace)[0]
+        return self.runner.run(targets, feeds, values, feed_dict, **trace)[0]
 
     def _cut(self, batch: Batch) -> _Cut:
         rows = len(next(iter(batch.values())))
         cuts, vector = layout(rows, len(self.devices))
-        columns = (batch if rows else self._schema.filler).values()
+        columns = (batch if rows else self.schema.filler).values()
         return _Cut(rows, vector, [column[cut] for cut in cuts for column in columns])
 
 
 def _area(like: list[Tensor]) -> Any:
-    return _compat.StagingArea([t.dtype for t in like], [t.shape for t in like])
+    return compat.StagingArea([t.dtype for t in like], [t.shape for t in like])
 
 
 def _get(area: Any) -> list[Tensor]:

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, Callable, Mapping
+from typing import Any, Mapping
 
 import numpy as np
 
-from multigpu_tf import _compat, _devices, _graphs
-from multigpu_tf._compat import tf
+from multigpu_tf._devices.config import session_config
+from multigpu_tf._devices.names import Devices, resolve
 from multigpu_tf._feeds.schema import Schema
-from multigpu_tf._gradients import slices
-from multigpu_tf._towers.replicate import Replicator
-from multigpu_tf._towers.towers import Towers
+from multigpu_tf._graph import walk
+from multigpu_tf._graph.compat import Operation, tf
+from multigpu_tf._merging.peers import Peers
+from multigpu_tf._merging.rules import MAX, MEAN, MIN, ROWS
+from multigpu_tf._towers.inputs import as_shards
+from multigpu_tf._towers.model import Replicas
+from multigpu_tf._towers.per_tower import PerTower
+from multigpu_tf._towers.replicate import TowerFunction
+from multigpu_tf._variables import slices
+from multigpu_tf._variables.placement import Variables
 
 _TOLERANCE = {2: 2e-2, 4: 1e-4, 8: 1e-8}  # by the byte size of the least precise float
 
@@ -40,9 +47,9 @@ _NOT_ROWS = "{} does not have one entry per row, so concatenating is wrong. Wrap
 
 
 def check_towers(
-    tower_fn: Callable[..., Any],
+    tower_fn: TowerFunction,
     batch: Any,
-    devices: _devices.Devices,
+    devices: Devices,
     *,
     dtypes: Mapping[str, Any] | None = None,
     tolerance: float | None = None,
@@ -66,22 +73,22 @@ def check_towers(
     """
     schema = Schema(batch, dtypes)
     columns = schema.cast(schema.check(batch))
-    names = _devices.resolve(devices)
+    names = resolve(devices)
     with tf.Graph().as_default():
         tf.set_random_seed(0)
         inputs = {name: schema.placeholder(name) for name in columns}
-        replicator = Replicator(tower_fn)
+        model = PerTower(tower_fn, Variables(names), Peers())
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            one = Towers(replicator, inputs, names[:1])
-        many = Towers(replicator, inputs, names)
-        fetches = [_comparable(one), _comparable(many), {n: m.own for n, m in many._local.items()}]
+            one = model.build(as_shards(inputs, names[:1])[0], True)
+        many = model.build(as_shards(inputs, names)[0], True)
+        fetches = [_comparable(one), _comparable(many), {n: m.own for n, m in many.local.items()}]
         nudges = [
             tf.assign_add(v, tf.random_normal(v.shape, stddev=0.01, dtype=v.dtype.base_dtype))
             for v in tf.trainable_variables()
             if v.dtype.is_floating
         ]
-        with tf.Session(config=_devices.session_config(names)) as sess:
+        with tf.Session(config=session_config(names)) as sess:
             sess.run([tf.global_variables_initializer(), tf.local_variables_initializer()])
             sess.run([tf.tables_initializer(), nudges])
             feed_dict = {inputs[name]: column for name, column in columns.items()}
@@ -90,9 +97,7 @@ def check_towers(
     if tolerance is None:
         sizes = [
             tensor.dtype.size
-            for op in _graphs.ancestors(
-                tf.nest.flatten(one[0]), set(one._towers[0].ops).__contains__
-            )
+            for op in _ops_behind(one, list(one.local))
             for tensor in op.outputs
             if tensor.dtype.is_floating and op.type != "Const"
         ]
@@ -107,21 +112,25 @@ def check_towers(
         )
 
 
-def _comparable(towers: Towers) -> dict[tuple[str, str], Any]:
+def _comparable(towers: Replicas) -> dict[tuple[str, str], Any]:
     """By (output, variable or ""), each output and each gradient of a scalar."""
-    found = {(name, ""): output.value for name, output in towers._local.items()}
-    for name, output in towers._local.items():
+    found = {(name, ""): output.value for name, output in towers.local.items()}
+    for name, output in towers.local.items():
         is_loss = output.value.shape.ndims == 0 and output.value.dtype.is_floating
-        if not is_loss or output.kind in ("min", "max") or not tf.trainable_variables():
+        if not is_loss or output.rule in (MIN, MAX) or not tf.trainable_variables():
             continue
         try:
-            gradients = towers.gradients(name)
+            (partial,) = towers.gradient([name], tf.trainable_variables(), None, "auto")
         except LookupError:  # a metric made of ops without a gradient
             continue
-        for gradient, variable in gradients:
+        for gradient, variable in zip(partial.gradients, partial.variables):
             if gradient is not None:
                 found[name, variable.op.name] = slices.to_dense(gradient, variable)
     return found
+
+
+def _ops_behind(one: Replicas, names: list[str]) -> set[Operation]:
+    return walk.ancestors([one.local[n].own[0] for n in names], set(one.ops[0]).__contains__)
 
 
 def _label(key: tuple[str, str]) -> str:
@@ -158,7 +167,7 @@ def _largest(array: Any) -> float:
 
 
 def _likely_cause(
-    one: Towers,
+    one: Replicas,
     differing: Mapping[tuple[str, str], str],
     expected: Mapping[tuple[str, str], Any],
     own: Mapping[str, list[Any]],
@@ -166,18 +175,15 @@ def _likely_cause(
     tolerance: float,
 ) -> str:
     names = list(dict.fromkeys(name for name, _ in differing))
-    tower = one._towers[0]
-    ops = _graphs.ancestors(
-        [one._local[name].own[0] for name in names], set(tower.ops).__contains__
-    )
-    types = {kind for op in ops for kind in _graphs.op_types(op)}
+    ops = _ops_behind(one, names)
+    types = walk.op_types(ops)
     if any("Random" in kind or kind in ("Multinomial", "TruncatedNormal") for kind in types):
         return _RANDOM
     for name in names:
         whole, parts = expected[name, ""], own[name][:rows]
-        if one._local[name].kind == "rows" and len(whole) != rows:
+        if one.local[name].rule is ROWS and len(whole) != rows:
             return _NOT_ROWS.format(repr(name))
-        if one._local[name].kind == "mean" and (name, "") in differing:
+        if one.local[name].rule is MEAN and (name, "") in differing:
             if np.isclose(sum(parts), whole, rtol=10 * tolerance, atol=0):
                 return _SUMMED.format(repr(name))
             if np.isclose([min(parts), max(parts)], whole, rtol=tolerance, atol=0).any():
@@ -191,7 +197,7 @@ def _likely_cause(
     return _NOT_A_MEAN
 
 
-def _reuses_statistic(ops: set[_compat.Operation]) -> bool:
+def _reuses_statistic(ops: set[Operation]) -> bool:
     """Whether a mean over one tower's rows flows back into per-row values."""
 
     def per_row(tensor: Any) -> bool:
@@ -203,4 +209,4 @@ def _reuses_statistic(ops: set[_compat.Operation]) -> bool:
         if op.type == "Mean" and per_row(op.inputs[0]) and not per_row(op.outputs[0])
     }
     per_row_ops = [op for op in ops if any(map(per_row, op.outputs))]
-    return not means.isdisjoint(_graphs.ancestors(per_row_ops, ops.__contains__))
+    return not means.isdisjoint(walk.ancestors(per_row_ops, ops.__contains__))

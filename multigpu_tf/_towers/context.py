@@ -6,22 +6,20 @@ import contextlib
 import threading
 from typing import Any, Iterator
 
-from multigpu_tf._compat import Operation, Tensor, tf
+from multigpu_tf._graph.compat import Operation, Tensor, tf
+from multigpu_tf._merging.outputs import Portion
 
 _local = threading.local()
 
 
-class Tower:
+class Tower(Portion):
     """One call of the tower function, and what it built."""
 
-    def __init__(self, index: int, device: str, share: Any, training: bool) -> None:
+    def __init__(self, index: int, device: str, share: float | Tensor, training: bool) -> None:
+        super().__init__(device, share)
         self.index = index
-        self.device = device
-        self.share = share
         self.training = training
         self.graph = tf.get_default_graph()
-        # Whether the shard holds real rows; None where it always does.
-        self.live: Tensor | None = None
         self.anchor: Operation = None  # runs whenever the tower does
         self.columns: dict[str, Tensor] = {}
         self.prefix = ""  # of its ops' names
@@ -31,15 +29,6 @@ class Tower:
         self.updates: list[Any] = []
         self.sums: list[Tensor] = []  # stand-ins for sums over all towers
         self.get_variable: Any = None
-
-    def if_live(self, value: Tensor, otherwise: Any = 0) -> Tensor:
-        if self.live is None:
-            return value
-        return tf.where(self.live, value, tf.fill(tf.shape(value), _scalar(otherwise, value.dtype)))
-
-
-def _scalar(number: Any, dtype: Any) -> Tensor:
-    return tf.constant(number, dtype.base_dtype)
 
 
 def current() -> Tower | None:

@@ -4,71 +4,73 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
-from multigpu_tf import _compat, _graphs
-from multigpu_tf._compat import Tensor, Variable, tf
-from multigpu_tf._gradients import slices
-from multigpu_tf._gradients.reduce import sum_gradients
-from multigpu_tf._gradients.slices import Gradient
+from multigpu_tf._graph import compat, roles, walk
+from multigpu_tf._graph.compat import Tensor, Variable, tf
+from multigpu_tf._merging.outputs import Merged
 from multigpu_tf._towers.context import Tower
-from multigpu_tf._towers.merge import Merged
+from multigpu_tf._variables import slices
+from multigpu_tf._variables.slices import Gradient
 
 
 def is_coupled(towers: Sequence[Tower], losses: Sequence[Merged]) -> bool:
     """Whether one tower's loss depends on another's rows, through ``batch_mean``."""
     if not towers[0].sums:
         return False
-    needed = _graphs.ancestors([loss.value for loss in losses])
+    needed = walk.ancestors([loss.value for loss in losses])
     return any(stand_in.op in needed for tower in towers for stand_in in tower.sums)
 
 
 def has_trainable_weight(loss: Merged, variables: Sequence[Variable]) -> bool:
     ops = {variable.op for variable in variables}
-    return any(_graphs.depends_on_trainable(part, ops) for part in loss.weight_parts)
+    return any(walk.depends_on_trainable(part, ops) for part in loss.weight_parts)
 
 
-def differentiate(
+def jointly(
     towers: Sequence[Tower],
     losses: Sequence[Merged],
     variables: list[Variable],
     optimizer: Any,
-    method: str,
     scale: Any,
-    over_ranks: bool,
-) -> list[Gradient]:
-    """This process's part of the gradient of ``scale * sum(losses)``.
+) -> list[list[Gradient]]:
+    """One backward pass over all towers, for losses whose backward passes exchange values."""
+    with tf.device(towers[0].device):
+        pairs = [(loss.value, None) for loss in losses]
+        return [_backward(pairs, variables, optimizer, scale, colocate=True)]
 
-    The weights of the towers enter at the start of each backward pass, so the reduction is a plain
-    sum.
+
+def by_tower(
+    towers: Sequence[Tower],
+    losses: Sequence[Merged],
+    variables: list[Variable],
+    optimizer: Any,
+    scale: Any,
+    is_local: bool,
+) -> list[list[Gradient]]:
+    """Each tower's part of the gradient of ``scale * sum(losses)``.
+
+    A tower's weight enters at the start of its backward pass, so the reduction is a plain sum.
     """
-    if is_coupled(towers, losses):
-        # The backward passes exchange values too, so they are built as one, and add up as they go.
-        with tf.device(towers[0].device):
-            pairs = [(loss.value, None) for loss in losses]
-            by_tower = [_backward(pairs, variables, optimizer, scale, colocate=True)]
-    else:
-        seeded: list[list[tuple[Tensor, Tensor | None]]] = [[] for _ in towers]
-        for loss in losses:
-            for index, part, seed in _seeds(towers, loss, variables, over_ranks):
-                seeded[index].append((part, seed))
-        by_tower = []
-        for tower, pairs in zip(towers, seeded):
-            with tf.device(tower.device), tf.name_scope(f"tower_{tower.index}/"):
-                by_tower.append(_backward(pairs, variables, optimizer, scale, colocate=False))
-    with tf.name_scope("mg_reduction"), tf.device(towers[0].device):
-        return sum_gradients(list(zip(*by_tower)), variables, method)
+    seeded: list[list[tuple[Tensor, Tensor | None]]] = [[] for _ in towers]
+    for loss in losses:
+        for index, part, seed in _seeds(towers, loss, variables, is_local):
+            seeded[index].append((part, seed))
+    gradients = []
+    for tower, pairs in zip(towers, seeded):
+        with tf.device(tower.device), tf.name_scope(f"tower_{tower.index}/"):
+            gradients.append(_backward(pairs, variables, optimizer, scale, colocate=False))
+    return gradients
 
 
 def _seeds(
-    towers: Sequence[Tower], loss: Merged, variables: Sequence[Variable], over_ranks: bool
+    towers: Sequence[Tower], loss: Merged, variables: Sequence[Variable], is_local: bool
 ) -> list[tuple[int, Tensor, Tensor | None]]:
     """``(tower, part, d loss / d part)``; None stands for 1."""
     parts = list(enumerate(loss.parts))
-    is_plain_sum = loss.kind == "sum" or (loss.kind == "mean" and not loss.weight_parts)
-    if is_plain_sum and not over_ranks:
+    if is_local and loss.rule.is_additive and not loss.weight_parts:
         return [(index, part, None) for index, part in parts]
     if has_trainable_weight(loss, variables):
         parts += enumerate(loss.weight_parts)
-    with tf.name_scope("mg_reduction"), tf.device(towers[0].device):
+    with roles.building(roles.Role.REDUCTION), tf.device(towers[0].device):
         seeds = tf.gradients(loss.value, [part for _, part in parts])
     return [(index, part, seed) for (index, part), seed in zip(parts, seeds) if seed is not None]
 
@@ -93,7 +95,7 @@ def _backward(
         )
         loss, seed = tf.stack(parts), seeds if seed is None else seeds * seed
     # A reference variable could be updated while the backward pass still reads it.
-    gate = not all(map(_compat.is_resource_variable, variables))
+    gate = not all(map(compat.is_resource_variable, variables))
     if optimizer is None:
         return tf.gradients(
             loss, variables, seed, colocate_gradients_with_ops=colocate, gate_gradients=gate

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 from typing import Any, Mapping, Sequence
 
-from multigpu_tf import _devices
-from multigpu_tf._compat import Tensor, tf
-from multigpu_tf._feeds.feed import Feed
+from multigpu_tf._devices import names as device_names
+from multigpu_tf._devices.names import Devices
+from multigpu_tf._feeds.feed import Feed, supply_of
 from multigpu_tf._feeds.shards import Shards
+from multigpu_tf._graph import roles
+from multigpu_tf._graph.compat import Tensor, tf
 
 
-def as_shards(inputs: Any, devices: _devices.Devices) -> tuple[Shards, list[str]]:
+def as_shards(inputs: Any, devices: Devices) -> tuple[Shards, list[str]]:
     """The shards, and the device of each."""
     if isinstance(inputs, Feed):
-        if devices is not None and _specs(_devices.resolve(devices)) != _specs(inputs.devices):
+        if devices is not None and _specs(device_names.resolve(devices)) != _specs(inputs.devices):
             raise ValueError(f"devices={devices!r}, but the feed serves {inputs.devices}")
-        return inputs._shards, inputs.devices
-    names = _devices.resolve(devices)
-    if isinstance(inputs, Shards):
-        return inputs, names
-    with tf.name_scope("mg_input"), tf.device(_devices.host_of(names[0])):
+        return supply_of(inputs).shards, inputs.devices
+    names = device_names.resolve(devices)
+    with roles.building(roles.Role.INPUT), tf.device(device_names.host_of(names[0])):
         if isinstance(inputs, Mapping):
             return _split(_tensors(inputs, "inputs"), len(names)), names
         if not isinstance(inputs, (list, tuple)):
@@ -28,14 +28,14 @@ def as_shards(inputs: Any, devices: _devices.Devices) -> tuple[Shards, list[str]
                 f"got {type(inputs).__name__}"
             )
         if devices is None and inputs and len(inputs) != len(names):
-            names = _devices.resolve(len(inputs))
+            names = device_names.resolve(len(inputs))
         if len(inputs) != len(names):
             raise ValueError(f"got {len(inputs)} shards for {len(names)} devices")
         return _pad([_tensors(shard, f"shard {i}") for i, shard in enumerate(inputs)]), names
 
 
 def _specs(devices: Sequence[str]) -> list[str]:
-    return [_devices.canonical(device) for device in devices]
+    return [device_names.canonical(device) for device in devices]
 
 
 def _tensors(columns: Any, what: str) -> dict[str, Tensor]:

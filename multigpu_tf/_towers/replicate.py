@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, Callable, Iterator, Mapping, NamedTuple
+from typing import Any, Callable, Dict, Iterator, Mapping, NamedTuple
 
-from multigpu_tf import _compat, _graphs
-from multigpu_tf._compat import Operation, Tensor, Variable, tf
-from multigpu_tf._towers import context, edits, view
+from multigpu_tf._graph import compat, edits, walk
+from multigpu_tf._graph.compat import Operation, Tensor, Variable, tf
+from multigpu_tf._graph.copying import Copy
+from multigpu_tf._towers import context, sharing, view
 from multigpu_tf._towers.context import Tower
+from multigpu_tf._variables.placement import Variables
+
+TowerFunction = Callable[[Dict[str, Tensor]], Any]
 
 _REGULARIZERS = tf.GraphKeys.REGULARIZATION_LOSSES
 _SEED_STRIDE = 1_000_003
@@ -20,28 +24,32 @@ class _Made(NamedTuple):
 
     variable: Variable
     collections: list[str]
+    setup: list[Operation]
     regularizer: Callable[[Variable], Tensor] | None = None
 
 
 class Replicator:
-    """The first call is plain code that creates the variables. Later ones replay its view."""
+    """The first call creates the variables.
 
-    def __init__(self, tower_fn: Callable[..., Any], variable_device: Any = None) -> None:
+    Later calls reuse them, and see the same collections and scope names as the first did.
+    """
+
+    def __init__(self, tower_fn: TowerFunction, variables: Variables) -> None:
         if not callable(tower_fn):
             raise TypeError(f"tower_fn must be a function, got {type(tower_fn).__name__}")
         self._tower_fn = tower_fn
-        self._variable_device = variable_device
+        self._variables = variables
         self._graph = tf.get_default_graph()
         self._graph_seed = self._graph.seed
         self._collections_before = view.snapshot(self._graph)
         self._first_prefix = _name_prefix(self._graph)
         self._first_reads: dict[bool, view.Reads] = {}  # by `training`
         self._anchors: set[Operation] = set()  # the shards of all calls so far
-        self._scope_counts_before = dict(_compat.scope_counts())
+        self._scope_counts_before = dict(compat.scope_counts())
         self.calls = 0
         self.made: list[_Made] = []
         self._asked_as: dict[str, range] = {}  # get_variable's name -> indices into `made`
-        # Variables held by layer objects, for which later calls never ask by name.
+        # Indices of the variables that layer objects hold. Later calls do not ask for these.
         self._held: set[int] = set()
         self._layer_regularizers: dict[Operation, list[Tensor]] = {}  # by variable
         self._earlier_ops: set[Operation] = set()
@@ -60,18 +68,18 @@ class Replicator:
         )
         self._refuse_earlier_rows(tower)
         if seed_shift and self._graph_seed is None:
-            edits.shift_op_seeds(tower.ops, seed_shift)
-        edits.read_variables_once(tower.ops)
+            edits.shift_seeds(tower.ops, seed_shift)
+        edits.merge_reads(tower.ops)
         if tower.training and self.calls:
-            edits.warn_of_unshared_inputs(tower, self._earlier_ops)
+            sharing.warn_of_unshared_inputs(tower, self._earlier_ops)
         self._earlier_ops.update(tower.ops)
         self.calls += 1
 
     def _refuse_earlier_rows(self, tower: Tower) -> None:
         own = set(tower.ops)
         borrowed = {tensor.op for op in own for tensor in op.inputs} - own
-        if not self._anchors.isdisjoint(_graphs.ancestors(borrowed)):
-            name = next(op.name for op in borrowed if self._anchors & _graphs.ancestors([op]))
+        if not self._anchors.isdisjoint(walk.ancestors(borrowed)):
+            name = next(op.name for op in borrowed if self._anchors & walk.ancestors([op]))
             raise ValueError(
                 f"the tower function uses {name!r}, which an earlier call computed from its own "
                 "rows. Keep no tensor between calls; from a Keras layer's `losses` or `updates`, "
@@ -93,17 +101,18 @@ class Replicator:
         tower.get_variable = get_variable
         with tf.variable_creator_scope(self._create):
             self._run(tower, shard, seed_shift, use_resource=True)
-        setup = _graphs.ancestors(
-            [made.variable.initializer for made in self.made], set(tower.ops).__contains__
-        )
+        # What sets a variable up, or reads it for a fetch, is no part of the model.
+        own = [op for made in self.made for op in made.setup]
+        own += [made.variable.initializer for made in self.made]
+        setup = walk.ancestors(own, set(tower.ops).__contains__)
         tower.ops = [op for op in tower.ops if op not in setup]
         asked = {index for indices in self._asked_as.values() for index in indices}
         self._held |= set(range(len(self.made))) - asked
         before = len(self._collections_before.get(_REGULARIZERS, []))
         variables = {made.variable.op for made in self.made}
         for loss in self._graph.get_collection(_REGULARIZERS)[before:]:
-            if isinstance(loss, tf.Tensor) and "/Regularizer" in loss.name:
-                owners = variables & _graphs.ancestors([loss])
+            if isinstance(loss, tf.Tensor) and compat.is_layer_regularizer(loss.op):
+                owners = variables & walk.ancestors([loss])
                 if owners:
                     owner = min(owners, key=lambda op: op.name)
                     self._layer_regularizers.setdefault(owner, []).append(loss)
@@ -113,25 +122,27 @@ class Replicator:
             kwargs["use_resource"] = True
         # dynamic_rnn asks for a cached read, which a loop of steps would never refresh.
         kwargs["caching_device"] = None
-        with contextlib.ExitStack() as stack:
-            # Initial values are those of the user's seed on every rank.
-            stack.enter_context(_graph_seed(self._graph, self._graph_seed))
-            if self._variable_device is not None:
-                stack.enter_context(self._graph.device(self._variable_device))
+        # Initial values come from the user's own seed, so that they are the same on every rank.
+        with _graph_seed(self._graph, self._graph_seed), self._variables.creating():
             variable = create(**kwargs)
         keys = [
             key
             for key in self._graph.get_all_collection_keys()
             if any(entry is variable for entry in self._graph.get_collection_ref(key)[-1:])
         ]
-        # A template refuses to see the trainable variables grow during its later calls.
-        if _compat.inside_template():
+        # Count a template's variables as held: it raises if the collection of trainable variables
+        # grows during its later calls.
+        if compat.inside_template():
             self._held.add(len(self.made))
-        self.made.append(_Made(variable, keys))
+        self.made.append(_Made(variable, keys, walk.own_ops(variable)))
         return variable
 
     def _later_call(self, tower: Tower, shard: Mapping[str, Tensor], seed_shift: int) -> bool:
-        """False if the call must be repeated, as it showed more variables to be held by layers."""
+        """Returns False if the call must be repeated.
+
+        A layer object holds its variables, and does not ask for them again. Only a call shows
+        which those are, and that call lacked their regularizers.
+        """
         seen = set(self._held)
 
         def get_variable(getter: Any, name: str, *args: Any, **kwargs: Any) -> Variable:
@@ -144,7 +155,7 @@ class Replicator:
             for index in self._asked_as.get(name, ()):
                 if index not in seen:
                     seen.add(index)
-                    self._replay_creation(self.made[index], tower.prefix)
+                    self._replay_creation(self.made[index], tower)
             return variable
 
         def refuse(_: Any, **kwargs: Any) -> None:
@@ -152,14 +163,14 @@ class Replicator:
             raise _unshared(scope + (kwargs.get("name") or "Variable"))
 
         tower.get_variable = get_variable
-        counts = dict(_compat.scope_counts())
+        counts = dict(compat.scope_counts())
         try:
             _set_scope_counts(self._scope_counts_before)
             with view.wound_back(self._graph, self._collections_before):
                 with tf.name_scope(f"tower_{tower.index}"), tf.variable_creator_scope(refuse):
                     self._run(tower, shard, seed_shift, reuse=True)
         except Exception:
-            # It may have failed for lack of those variables' regularizers.
+            # The missing regularizers may be why it failed.
             if not self._hold_unasked(tower, seen):
                 raise
             return False
@@ -175,16 +186,18 @@ class Replicator:
         self._held |= found
         return bool(found)
 
-    def _replay_creation(self, made: _Made, prefix: str, held: bool = False) -> None:
+    def _replay_creation(self, made: _Made, tower: Tower, held: bool = False) -> None:
         for key in made.collections:
             self._graph.add_to_collection(key, made.variable)
         if made.regularizer is not None:
-            with tf.name_scope(f"{prefix}{made.variable.op.name}/Regularizer/"):
+            with tf.name_scope(f"{tower.prefix}{made.variable.op.name}/Regularizer/"):
                 losses = [made.regularizer(made.variable)]
         elif held:
             # v1.layers adds its regularizers itself, but only while it builds.
             originals = self._layer_regularizers.get(made.variable.op, [])
-            losses = [_graphs.rebuild(loss, self._earlier_ops) for loss in originals]
+            ops = walk.ancestors(originals, self._earlier_ops.__contains__)
+            copy = Copy(ops, device=tower.anchor.device)
+            losses = [copy[loss] for loss in originals]
         else:
             losses = []
         for loss in losses:
@@ -196,13 +209,13 @@ class Replicator:
     ) -> None:
         seed = None if self._graph_seed is None else self._graph_seed + seed_shift
         updates_before = len(self._collections_before.get(tf.GraphKeys.UPDATE_OPS, []))
-        with _graphs.recording_ops() as tower.ops, _graph_seed(self._graph, seed):
+        with walk.recording_ops() as tower.ops, _graph_seed(self._graph, seed):
             # Each column crosses to the device once, however often the function reads it.
             tower.columns = {name: tf.identity(tensor) for name, tensor in shard.items()}
             tower.anchor = next(iter(tower.columns.values())).op
             tower.prefix = _name_prefix(self._graph)
             for index in sorted(self._held):
-                self._replay_creation(self.made[index], tower.prefix, held=True)
+                self._replay_creation(self.made[index], tower, held=True)
             watching = view.watching_reads(
                 self._graph, tower.prefix, self._first_prefix, self._earlier_ops
             )
@@ -211,7 +224,7 @@ class Replicator:
             ) as scope:
                 scope.set_custom_getter(functools.partial(_beneath, scope.custom_getter))
                 tower.outputs = self._tower_fn(dict(tower.columns))
-                counts = dict(_compat.scope_counts())
+                counts = dict(compat.scope_counts())
         _set_scope_counts(counts)  # leaving a re-entered scope forgets the names it used
         updates = self._graph.get_collection(tf.GraphKeys.UPDATE_OPS)[updates_before:]
         tower.updates = view.without(updates, self._earlier_ops)
@@ -246,7 +259,7 @@ def _get_variable(getter: Any, *args: Any, **kwargs: Any) -> Variable:
 
 def _variables_used(ops: list[Operation]) -> set[Operation | None]:
     return {
-        _graphs.variable_behind(tensor)
+        walk.variable_behind(tensor)
         for op in ops
         for tensor in op.inputs
         if tensor.dtype == tf.resource
@@ -254,7 +267,7 @@ def _variables_used(ops: list[Operation]) -> set[Operation | None]:
 
 
 def _set_scope_counts(counts: Mapping[str, int]) -> None:
-    live = _compat.scope_counts()
+    live = compat.scope_counts()
     live.clear()
     live.update(counts)
 

@@ -8,20 +8,21 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
-from multigpu_tf import _compat
-from multigpu_tf._compat import Operation, Tensor, tf
-from multigpu_tf._gradients.slices import wide_dtype, widen
-from multigpu_tf._towers import context, ranks
+from multigpu_tf._graph import compat, edits
+from multigpu_tf._graph.compat import Operation, Tensor, tf
+from multigpu_tf._merging.peers import Peers
+from multigpu_tf._towers import context
 from multigpu_tf._towers.context import Tower
+from multigpu_tf._variables.slices import wide_dtype, widen
 
 
 def _sum_over_towers(tower: Tower, local: Tensor) -> Tensor:
     local = tower.if_live(local)
     with tower.graph.gradient_override_map({"Identity": "MultigpuTowerSum"}):
         stand_in = tf.identity(local, name="batch_sum")
-    if stand_in.graph is not tower.graph or _compat.control_context(
+    if stand_in.graph is not tower.graph or compat.control_context(
         stand_in.op
-    ) is not _compat.control_context(tower.anchor):
+    ) is not compat.control_context(tower.anchor):
         raise ValueError(
             "batch_mean and sync_batch_norm cannot be used inside tf.cond, tf.while_loop or "
             "tf.function, where the towers might not all reach them"
@@ -37,7 +38,7 @@ def _tower_sum_gradient(op: Operation, gradient: Tensor) -> Tensor:
     return gradient if tower is None else _sum_over_towers(tower, tf.convert_to_tensor(gradient))
 
 
-def join_sums(towers: Sequence[Tower], group: Any) -> None:
+def join_sums(towers: Sequence[Tower], peers: Peers) -> None:
     counts = [len(tower.sums) for tower in towers]
     if len(set(counts)) > 1:
         raise ValueError(
@@ -45,11 +46,9 @@ def join_sums(towers: Sequence[Tower], group: Any) -> None:
         )
     with tf.device(towers[0].device):
         for stand_ins in zip(*(tower.sums for tower in towers)):
-            total = tf.add_n([stand_in.op.inputs[0] for stand_in in stand_ins])
-            if group is not None:
-                total = ranks.differentiable_sum(group, total)
+            total = peers.batch_sum(tf.add_n([stand_in.op.inputs[0] for stand_in in stand_ins]))
             for stand_in in stand_ins:
-                _compat.replace_input(stand_in.op, 0, total)
+                edits.replace_input(stand_in.op, 0, total)
 
 
 def batch_mean(x: Any, axis: Any = 0) -> Tensor:

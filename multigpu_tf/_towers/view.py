@@ -6,15 +6,14 @@ import contextlib
 import re
 from typing import Any, Dict, Iterator, List, Mapping
 
-from multigpu_tf import _compat
-from multigpu_tf._compat import Graph, Operation, tf
+from multigpu_tf._graph.compat import Graph, Operation, tf
 
 Collections = Dict[str, List[Any]]
 Reads = Dict[str, List[int]]  # by collection, how many tensors each read of it gave
 
-# What a later call creates must still be set up.
+# A later call's entries stay in these, as its tables and queues must be initialized too.
 _KEPT = (tf.GraphKeys.TABLE_INITIALIZERS, tf.GraphKeys.QUEUE_RUNNERS, tf.GraphKeys.RESOURCES)
-# Only tower 0's entries count, so others may have fewer.
+# Later calls may add fewer entries to these, as only tower 0's are used.
 _UNCOMPARED = (tf.GraphKeys.UPDATE_OPS, tf.GraphKeys.SUMMARIES)
 
 
@@ -32,8 +31,7 @@ def wound_back(graph: Graph, earlier: Collections) -> Iterator[None]:
     finally:
         for key in _KEPT:
             for entry in graph.get_collection(key)[len(earlier.get(key, [])) :]:
-                if not isinstance(entry, tf.Operation) or _compat.loop_context(entry) is None:
-                    now.setdefault(key, []).append(entry)
+                now.setdefault(key, []).append(entry)
         _restore(graph, now)
 
 

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import weakref
 import zlib
 from typing import Any, Hashable, Iterator
 
-from multigpu_tf._compat import Graph, Tensor, tf
+from multigpu_tf._graph import roles
+from multigpu_tf._graph.compat import Graph, Tensor, tf
 
 _SUMMABLE = (tf.float32, tf.float64, tf.int64)
 # A ring reduction takes 2 (n - 1) hops; a gather takes n - 1, but moves n / 2 times the bytes.
 _MAX_EXTRA_GATHER_BYTES = 1 << 17
 _MAX_GATHERED_BYTES = 1 << 22
 _WAITS = "multigpu_tf_waits"
+# By graph, the names of the ops that read and clear its list of waits.
+_wait_lists: weakref.WeakKeyDictionary[Graph, tuple[str, str]] = weakref.WeakKeyDictionary()
 
 
 def key_of(*parts: Any) -> int:
@@ -70,7 +74,7 @@ def all_sum(team: Team, tensor: Tensor) -> Tensor:
     instance = team.graph_instance(tensor.dtype)
     keys = dict(group_size=size, group_key=team.key, instance_key=instance, ordering_token=[])
     nbytes = count * tensor.dtype.size
-    with _pinned(task_of(team.rank) + "/device:CPU:0"), tf.name_scope("all_sum"):
+    with _pinned(task_of(team.rank) + "/device:CPU:0"), roles.building(roles.Role.REDUCTION):
         # While it runs, the collective is on the session's list of waits, under a fresh ticket.
         table = _wait_table()
         with tf.control_dependencies([tensor]):
@@ -139,16 +143,16 @@ def add_wait_list(graph: Graph) -> None:
             tickets, _ = tf.raw_ops.LookupTableExportV2(
                 table_handle=table, Tkeys=tf.int64, Tvalues=tf.int64, name="read"
             )
-            tf.raw_ops.LookupTableRemoveV2(table_handle=table, keys=tickets, name="clear")
+            clear = tf.raw_ops.LookupTableRemoveV2(table_handle=table, keys=tickets, name="clear")
+    _wait_lists[graph] = (tickets.op.name, clear.name)
 
 
 def find_wait_list(graph: Graph) -> tuple[Any, Any] | None:
     """The fetches that give (tickets, team keys), and the op that clears them."""
-    try:
-        clear = graph.get_operation_by_name(_WAITS + "/clear")
-    except KeyError:
+    if graph not in _wait_lists:
         return None
-    return list(graph.get_operation_by_name(_WAITS + "/read").outputs), clear
+    read, clear = map(graph.get_operation_by_name, _wait_lists[graph])
+    return list(read.outputs), clear
 
 
 def _wait_table() -> Tensor:

@@ -9,7 +9,7 @@ import zlib
 from typing import NamedTuple
 
 from multigpu_tf._checks import whole_number
-from multigpu_tf._compat import tf
+from multigpu_tf._graph.compat import tf
 
 LOOPBACK = "127.0.0.1"
 # Below Linux's ephemeral range, so that no outgoing connection holds them.

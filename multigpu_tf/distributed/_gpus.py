@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import numbers
 
-from multigpu_tf import _devices
 from multigpu_tf._checks import whole_number
-from multigpu_tf._compat import tf
+from multigpu_tf._devices import names as device_names
+from multigpu_tf._devices.names import Devices
+from multigpu_tf._graph.compat import tf
 
 
-def gpus_wanted(devices: _devices.Devices) -> int | None:
+def gpus_wanted(devices: Devices) -> int | None:
     """How many GPUs ``devices`` needs on a host that has some. None means a fair share."""
     if devices is None:
         return None
     if isinstance(devices, numbers.Number):
         return whole_number("devices", devices)
-    specs = map(_devices.parse, _devices.resolve(devices))
+    specs = map(device_names.parse, device_names.resolve(devices))
     return max((spec.device_index + 1 for spec in specs if spec.device_type == "GPU"), default=0)
 
 

@@ -11,24 +11,27 @@ from typing import Any, Callable, ContextManager
 
 import numpy as np
 
-from multigpu_tf import _devices, _weights
 from multigpu_tf._batches import shard_sizes
 from multigpu_tf._checks import whole_number
-from multigpu_tf._compat import Graph, Session, Tensor, tf
+from multigpu_tf._devices import weights
+from multigpu_tf._devices.config import session_config
+from multigpu_tf._graph.compat import Graph, Session, Tensor, tf
+from multigpu_tf._merging.peers import Member, Peers
 from multigpu_tf.distributed import _collectives
 from multigpu_tf.distributed._collectives import Team
 from multigpu_tf.distributed._errors import GroupError
 from multigpu_tf.distributed._host import Channel
+from multigpu_tf.distributed._peers import GroupPeers, Operations
 from multigpu_tf.distributed._reductions import Reduction, numeric_array
 from multigpu_tf.distributed._runtime import CLOSED, Runtime
 from multigpu_tf.distributed._variables import copy_from_rank_0
 
 
-class Group:
+class Group(Member):
     """Processes that train together. ``join``, ``launch`` and ``current`` give you one.
 
     Every rank must call the same operations in the same order. An operation raises
-    ``RuntimeError`` if the ranks disagree, or if one is lost or later than the timeout.
+    ``GroupError`` if the ranks disagree, or if one is lost or later than the timeout.
 
     Attributes:
         rank: this process's number, from 0.
@@ -50,6 +53,14 @@ class Group:
         self.rank, self.size = self._channel.rank, self._channel.size
         self.local_rank = local_rank
         self.devices = list(devices)
+        operations = Operations(
+            self._allgather_object, self._all_sum, self._watching, self.broadcast_variables
+        )
+        super().__init__(
+            GroupPeers(self.rank, self.size, devices, operations)
+            if self.size > 1
+            else Peers(devices)
+        )
 
     def __repr__(self) -> str:
         return f"<Group: rank {self.rank} of {self.size}, {len(self.devices)} device(s)>"
@@ -67,7 +78,7 @@ class Group:
         self._require_open()
         if self._runtime:
             return self._runtime.session(graph, config)
-        merged = _devices.session_config(self.devices)
+        merged = session_config(self.devices)
         if config is not None:
             cpus = merged.device_count["CPU"]
             if config.session_inter_op_thread_pool or config.inter_op_parallelism_threads:
@@ -140,7 +151,7 @@ class Group:
             self._submit(lambda: runtime.start_counting(team, barrier)).result()
         return Group(team, runtime, self.devices, self.local_rank, self._closed)
 
-    def broadcast_variables(self, sess: Session, var_list: _weights.VarList = None) -> None:
+    def broadcast_variables(self, sess: Session, var_list: weights.VarList = None) -> None:
         """Gives every rank's variables the values of rank 0's. Adds no op.
 
         Args:
@@ -151,13 +162,13 @@ class Group:
         Raises:
             RuntimeError: the ranks' variables differ in name, shape or dtype.
         """
-        variables = _weights.select_variables(sess.graph, var_list, tf.GraphKeys.GLOBAL_VARIABLES)
+        variables = weights.select_variables(sess.graph, var_list, tf.GraphKeys.GLOBAL_VARIABLES)
         self._require_open()
         if self.size > 1:
             exchange = functools.partial(self._exchange, "broadcast_variables()")
             copy_from_rank_0(sess, variables, self.rank, exchange)
 
-    # What Towers and Trainer use besides.
+    # The operations behind `GroupPeers`.
 
     def _allgather_object(self, obj: Any) -> list[Any]:
         return self._exchange("a step of Towers or Trainer", obj)

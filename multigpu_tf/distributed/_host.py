@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from multigpu_tf._compat import Operation, Tensor, tf
+from multigpu_tf._graph.compat import Operation, Tensor, tf
 from multigpu_tf.distributed import _collectives
 from multigpu_tf.distributed._collectives import Team
 from multigpu_tf.distributed._errors import GroupError, name_ranks

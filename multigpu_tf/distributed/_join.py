@@ -6,9 +6,10 @@ import contextlib
 import threading
 from typing import Any, Iterator
 
-from multigpu_tf import _devices
 from multigpu_tf._checks import positive_number
-from multigpu_tf._compat import tf
+from multigpu_tf._devices import names as device_names
+from multigpu_tf._devices.names import Devices
+from multigpu_tf._graph.compat import tf
 from multigpu_tf.distributed._collectives import Team
 from multigpu_tf.distributed._environment import Place, find_place
 from multigpu_tf.distributed._group import Group
@@ -23,7 +24,7 @@ def current() -> Group:
 
 
 def join(
-    devices: _devices.Devices = None,
+    devices: Devices = None,
     timeout: float = 60,
     *,
     address: str | None = None,
@@ -59,7 +60,7 @@ def join(
 
 @contextlib.contextmanager
 def _join_later(
-    devices: _devices.Devices,
+    devices: Devices,
     timeout: float,
     address: str | None,
     rank: int | None,
@@ -71,7 +72,7 @@ def _join_later(
 
 
 @contextlib.contextmanager
-def join_at(place: Place, devices: _devices.Devices, timeout: float) -> Iterator[Group]:
+def join_at(place: Place, devices: Devices, timeout: float) -> Iterator[Group]:
     global _current
     if _current is not None:
         raise RuntimeError("this process is in a group already: use distributed.current()")
@@ -101,5 +102,5 @@ def require_tensorflow_2() -> None:
         raise RuntimeError("a group of several processes needs TensorFlow 2")
 
 
-def _alone(devices: _devices.Devices, local_rank: int, closed: threading.Event) -> Group:
-    return Group(Team(range(1), 0), None, _devices.resolve(devices), local_rank, closed)
+def _alone(devices: Devices, local_rank: int, closed: threading.Event) -> Group:
+    return Group(Team(range(1), 0), None, device_names.resolve(devices), local_rank, closed)

@@ -12,8 +12,8 @@ import threading
 import traceback
 from typing import Any, Callable, Iterator, NamedTuple
 
-from multigpu_tf import _devices
 from multigpu_tf._checks import positive_number, whole_number
+from multigpu_tf._devices.names import Devices
 from multigpu_tf.distributed import _gpus, _ray, _sockets
 from multigpu_tf.distributed._environment import LOOPBACK, Address, Place
 from multigpu_tf.distributed._errors import GroupError, name_ranks
@@ -37,7 +37,7 @@ class _Report(NamedTuple):
 def launch(
     work: Callable[[Group], Any],
     workers: int = 1,
-    devices: _devices.Devices = None,
+    devices: Devices = None,
     *,
     address: str | None = None,
     max_failures: int = 0,
@@ -112,7 +112,7 @@ def launch(
 
 def _run_worker(
     work: Callable[[Group], Any],
-    devices: _devices.Devices,
+    devices: Devices,
     timeout: float,
     directory: str,
     mailbox: Any,

@@ -6,7 +6,7 @@ import dataclasses
 import os
 import socket
 
-from multigpu_tf._devices import usable_cores
+from multigpu_tf._devices.names import usable_cores
 from multigpu_tf.distributed import _sockets
 from multigpu_tf.distributed._environment import LOOPBACK, Address, Place
 from multigpu_tf.distributed._links import Links, is_loopback

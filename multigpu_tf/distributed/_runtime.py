@@ -15,8 +15,10 @@ from typing import Any, Callable, Hashable, Iterator
 
 import numpy as np
 
-from multigpu_tf import _devices
-from multigpu_tf._compat import Graph, tf
+from multigpu_tf._devices import names as device_names
+from multigpu_tf._devices.config import session_config
+from multigpu_tf._devices.names import Devices
+from multigpu_tf._graph.compat import Graph, tf
 from multigpu_tf.distributed import _gpus, _sockets
 from multigpu_tf.distributed._collectives import Team, task_of
 from multigpu_tf.distributed._environment import LOOPBACK, Address, Place
@@ -38,9 +40,7 @@ CLOSED = "the group is closed: its join() block has ended"
 
 
 class Runtime:
-    def __init__(
-        self, place: Place, address: Address, devices: _devices.Devices, timeout: float
-    ) -> None:
+    def __init__(self, place: Place, address: Address, devices: Devices, timeout: float) -> None:
         self.world = Team(range(place.size), place.rank)
         self._teams = {self.world.key: self.world}
         self._sessions: weakref.WeakSet[GroupSession] = weakref.WeakSet()
@@ -69,16 +69,16 @@ class Runtime:
             self.close(error)
             raise
 
-    def _start_server(self, place: Place, devices: _devices.Devices, gpus: int | None) -> None:
+    def _start_server(self, place: Place, devices: Devices, gpus: int | None) -> None:
         with _sockets.reserved_port() as free_port:
             port = place.own_address.port if place.own_address else free_port
             layout = meet(self._links, place, port, gpus)
             self.local_rank = layout.local_rank
             visible = _gpus.claim(layout.gpus_wanted, layout.gpu_position)
-            self.devices = [self._full_name(name) for name in _devices.resolve(devices)]
+            self.devices = [self._full_name(name) for name in device_names.resolve(devices)]
 
             # The server's settings override each session's, so it gets only those that it needs.
-            usual = _devices.session_config(self.devices)
+            usual = session_config(self.devices)
             config = tf.ConfigProto(
                 device_count=usual.device_count,
                 gpu_options=usual.gpu_options,
@@ -107,7 +107,7 @@ class Runtime:
         self._server.start()
 
     def _full_name(self, device: str) -> str:
-        spec = _devices.parse(device)
+        spec = device_names.parse(device)
         return f"{task_of(self.world.rank)}/device:{spec.device_type}:{spec.device_index}"
 
     def _start_world(self) -> None:
@@ -237,4 +237,4 @@ def _threads_per_op(cores: int, devices: list[str]) -> int:
     """By default every rank would use all of its host's cores, and all would slow each other."""
     if "TF_NUM_INTRAOP_THREADS" in os.environ:
         return 0
-    return 1 if len(devices) >= cores and not any(map(_devices.is_gpu, devices)) else cores
+    return 1 if len(devices) >= cores and not any(map(device_names.is_gpu, devices)) else cores

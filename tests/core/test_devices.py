@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import multigpu_tf as mg
-from multigpu_tf import _compat
+from multigpu_tf._graph import compat
 from tests.support import GPUS, column, linear, mlp, scalar, session, sgd, table, v1, weight
 
 pytestmark = pytest.mark.usefixtures("graph")
@@ -20,7 +20,7 @@ def test_a_count_means_logical_cpus_with_a_warning():
 
 
 def test_a_count_means_gpus_where_there_are_some(monkeypatch):
-    monkeypatch.setattr(_compat, "device_count", lambda kind: 2)
+    monkeypatch.setattr(compat, "device_count", lambda kind: 2)
     assert mg.StagedFeed(column([1]), 1).devices == ["/gpu:0", "/gpu:1"]
     with pytest.raises(ValueError, match="/gpu:2"):
         mg.session_config(3)

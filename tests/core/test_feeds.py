@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import multigpu_tf as mg
-from multigpu_tf import _devices
+from multigpu_tf._devices import names as device_names
 from multigpu_tf._feeds.pools import PoolChooser
 from tests.support import IS_V1, batches, column, devices, linear, session, sgd, v1
 
@@ -197,7 +197,7 @@ def test_the_staging_area_is_on_the_cpu_and_fills_while_a_step_runs(graph):
 @both_feeds
 def test_the_gpu_route_carries_every_dtype(kind, monkeypatch):
     """The second staging area, and storage as words, run here on whatever devices there are."""
-    monkeypatch.setattr(_devices, "is_gpu", lambda device: True)
+    monkeypatch.setattr(device_names, "is_gpu", lambda device: True)
     rng = np.random.RandomState(0)
     data = {
         f"{dtype} {len(shape)}": rng.randint(-99, 99, (7, *shape)).astype(dtype)

@@ -4,9 +4,10 @@ import collections
 
 import numpy as np
 import pytest
+from tensorflow.python.framework import kernels
 
 import multigpu_tf as mg
-from multigpu_tf import _compat, _graphs
+from multigpu_tf._graph import walk
 from tests.support import IS_V1, v1, weight
 
 pytestmark = pytest.mark.usefixtures("graph")
@@ -43,15 +44,15 @@ def step_ops(tower=None, feed="staged", **options):
     )
     program = trainer._program
     if feed == "staged":
-        return _graphs.ancestors([program.record, program.feed._put])
-    return _graphs.ancestors([*program.loop.results, program.feed._fill])
+        return walk.ancestors([program.step.record, program.supply._put])
+    return walk.ancestors([*program.loop.results, program.supply._fill])
 
 
 def device(op):
     """Where the op will run: one that takes a variable's handle goes to the variable."""
     for tensor in op.inputs:
-        if tensor.dtype == v1.resource and _graphs.variable_behind(tensor) is not None:
-            return _graphs.variable_behind(tensor).device.upper()[-5:]
+        if tensor.dtype == v1.resource and walk.variable_behind(tensor) is not None:
+            return walk.variable_behind(tensor).device.upper()[-5:]
     return op.device.upper()[-5:]
 
 
@@ -68,6 +69,10 @@ def test_forward_and_backward_ops_sit_on_their_towers_device(feed):
     assert heavy == {f"GPU:{index}": 8 for index in range(8)}
 
 
+def kernels_for(op_type):
+    return kernels.get_registered_kernels_for_op(op_type).kernel
+
+
 def has_gpu_kernel(op):
     def allows(constraint):
         value = op.get_attr(constraint.name)
@@ -76,12 +81,12 @@ def has_gpu_kernel(op):
 
     return any(
         kernel.device_type in ("GPU", "DEFAULT") and all(map(allows, kernel.constraint))
-        for kernel in _compat.kernels_for(op.type)
+        for kernel in kernels_for(op.type)
     )
 
 
 def lists_gpu_kernels():
-    return not IS_V1 and any(k.device_type == "GPU" for k in _compat.kernels_for("MatMul"))
+    return not IS_V1 and any(k.device_type == "GPU" for k in kernels_for("MatMul"))
 
 
 @pytest.mark.skipif(not lists_gpu_kernels(), reason="this TensorFlow build lists no GPU kernels")
@@ -113,10 +118,8 @@ def test_the_kernel_check_can_fail():
 
 def variables_in(tensor):
     """The model's variables whose values ``tensor`` holds, plain or packed."""
-    ops = _graphs.ancestors(
-        [tensor], lambda op: op.type in ("ConcatV2", "Reshape", "ReadVariableOp")
-    )
-    read = [_graphs.variable_behind(op.inputs[0]) for op in ops if op.type == "ReadVariableOp"]
+    ops = walk.ancestors([tensor], lambda op: op.type in ("ConcatV2", "Reshape", "ReadVariableOp"))
+    read = [walk.variable_behind(op.inputs[0]) for op in ops if op.type == "ReadVariableOp"]
     return [variable.name for variable in read if variable.name in SHAPES]
 
 
@@ -137,7 +140,7 @@ def test_only_shards_variables_gradients_and_outputs_cross_once_each(feed, metho
         assert len(scalars) <= 2  # the tower's share, or the step's index
         reads = [tensor for tensor in arriving if variables_in(tensor)]
         assert sorted(name for tensor in reads for name in variables_in(tensor)) == sorted(SHAPES)
-        assert len(reads) == (1 if feed == "resident" else 3)  # the loop packs small ones
+        assert len(reads) == 1  # small ones are packed
         inputs = [t for t in arriving if t.shape.ndims != 0 and not variables_in(t)]
         assert all("mg_input" in tensor.name for tensor in inputs)
         assert len(inputs) == len(DATA) + (feed == "resident")  # the columns, and the row numbers

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import multigpu_tf as mg
-from multigpu_tf._gradients import packing
+from multigpu_tf._variables import packing
 from tests.support import scalar, v1, weight
 
 pytestmark = pytest.mark.usefixtures("graph")

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import multigpu_tf as mg
-from multigpu_tf._training import schedule
+from multigpu_tf._run import schedule
 from tests.support import (
     IS_V1,
     assert_same_weights,
@@ -25,7 +25,7 @@ from tests.support import (
 
 pytestmark = pytest.mark.usefixtures("graph")
 both_feeds = pytest.mark.parametrize("feed", ["staged", "resident"])
-FALLBACK = "one step per call"
+LOOP, FALLBACK = "the loop", "one step per call"
 
 
 def new_step():
@@ -159,7 +159,7 @@ def test_all_gradients_come_before_any_update(feed):
 
 @pytest.mark.parametrize("options", [{"feed": "staged"}, {"feed": "resident"}, {"jit": True}])
 @pytest.mark.parametrize("towers", [1, 2])
-def test_after_update_sees_each_update(caplog, towers, options):
+def test_after_update_sees_each_update(towers, options):
     def track():
         return total.assign_add(v1.trainable_variables("w")[0])
 
@@ -168,14 +168,14 @@ def test_after_update_sees_each_update(caplog, towers, options):
         linear, sgd(), data, 2, devices(towers), var_list="w", after_update=track, **options
     )
     with session(towers) as sess:
-        trainer.fit(sess, data)
+        path = trainer.fit(sess, data).path
         assert sess.run(total) == 0 - 1 - 2 - 3
-    assert FALLBACK not in caplog.text
+    assert path.startswith(LOOP) == (options.get("feed") != "staged")
 
 
 @pytest.mark.parametrize("jit", [False, True])
 @pytest.mark.parametrize("form", ["tensor", "function", "reference"])
-def test_a_schedule_is_never_frozen(caplog, form, jit):
+def test_a_schedule_is_never_frozen(form, jit):
     step = v1.Variable(0, False, name="step", use_resource=form != "reference")
 
     def rate():
@@ -185,14 +185,12 @@ def test_a_schedule_is_never_frozen(caplog, form, jit):
     optimizer = sgd(rate() if form == "tensor" else rate)
     trainer = mg.Trainer(linear, optimizer, data, 2, devices(1), global_step=step, jit=jit)
     with session(1) as sess:
-        trainer.fit(sess, data)
+        assert trainer.fit(sess, data).path.startswith(LOOP)
         assert mg.get_weights(sess)["w"] == -1
-    advice = {"tensor": "as a function", "reference": "use_resource=True"}
-    assert advice[form] in caplog.text if form in advice else FALLBACK not in caplog.text
 
 
 @pytest.mark.parametrize("source", ["iterator", "py_func", "trained", "memo"])
-def test_no_outside_tensor_is_frozen(caplog, source):
+def test_no_outside_tensor_is_frozen(source):
     counter, memo = iter(range(1, 99)), {}
     w = scalar("w")
     outside = {
@@ -209,12 +207,11 @@ def test_no_outside_tensor_is_frozen(caplog, source):
     data = column(np.ones(3))
     trainer = mg.Trainer(tower, sgd(0.5), data, 1, devices(1))
     with session(1) as sess:
-        trainer.fit(sess, data)
+        assert trainer.fit(sess, data).path.startswith(LOOP)
         assert sess.run(w) == (0.125 if source in ("trained", "memo") else 1 - 3)
-    assert FALLBACK in caplog.text
 
 
-def test_a_partitioned_variable_is_not_frozen(caplog):
+def test_a_partitioned_variable_is_not_frozen():
     def tower(shard):
         parts = v1.fixed_size_partitioner(2)
         ones = v1.ones_initializer()
@@ -225,9 +222,8 @@ def test_a_partitioned_variable_is_not_frozen(caplog):
     expected = train_plainly(tower, sgd(0.1), batches(data, 3))
     trainer = mg.Trainer(tower, sgd(0.1), data, 3, devices(2))
     with session(2) as sess:
-        trainer.fit(sess, data, shuffle=False)
+        assert trainer.fit(sess, data, shuffle=False).path.startswith(LOOP)
         assert_same_weights(mg.get_weights(sess), expected)
-    assert "partitioner" in caplog.text
 
 
 def test_constant_outside_tensors_keep_the_loop(caplog):
@@ -235,9 +231,10 @@ def test_constant_outside_tensors_keep_the_loop(caplog):
     data = column(np.ones(4))
     trainer = mg.Trainer(lambda s: linear(s) * gain, sgd(rate), data, 2, devices(2))
     with session(2) as sess:
-        trainer.fit(sess, data, feed_dict={rate: 0.5})
-        assert mg.get_weights(sess)["w"] == -5 and FALLBACK not in caplog.text
-        trainer.fit(sess, data, feed_dict=lambda step: {rate: step})
+        assert trainer.fit(sess, data, feed_dict={rate: 0.5}).path.startswith(LOOP)
+        assert mg.get_weights(sess)["w"] == -5
+        path = trainer.fit(sess, data, feed_dict=lambda step: {rate: step}).path
+        assert path.startswith("single steps, as feed_dict is a function; not compiled")
         assert mg.get_weights(sess)["w"] == -11 and FALLBACK in caplog.text
 
 

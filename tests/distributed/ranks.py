@@ -156,7 +156,7 @@ def failure_of(action):
 
 def warm_up(rank):
     """Pays TensorFlow's first-use costs, which must not count against a short timeout."""
-    from multigpu_tf._compat import tf
+    from multigpu_tf._graph.compat import tf
 
     with tf.Graph().as_default(), tf.Session() as sess:
         sess.run(tf.ones([2]) + 1)
@@ -177,7 +177,7 @@ def leave(error=None):
 
 
 def _call_body(rank, module, name, arguments):
-    from multigpu_tf._compat import tf
+    from multigpu_tf._graph.compat import tf
 
     with tf.Graph().as_default():
         getattr(importlib.import_module(module), name).__wrapped__(

@@ -7,8 +7,9 @@ import time
 import pytest
 
 import multigpu_tf as mg
-from multigpu_tf import _compat, distributed
-from multigpu_tf._compat import tf
+from multigpu_tf import distributed
+from multigpu_tf._graph import compat
+from multigpu_tf._graph.compat import tf
 from tests.distributed.ranks import Died, Ranks, failure_of, leave, warm_up
 from tests.support import column, linear, sgd
 
@@ -19,7 +20,7 @@ def endless_sums(group, before_sum=tf.identity):
     def body(step):
         return [group._all_sum(before_sum(step)) // group.size + 1]
 
-    return _compat.while_loop(lambda step: step >= 0, body, [tf.constant(0, tf.int64)])
+    return compat.while_loop(lambda step: step >= 0, body, [tf.constant(0, tf.int64)])
 
 
 def at_step(when, action):
@@ -131,7 +132,7 @@ def run_long(rank):
 
     with tf.Graph().as_default(), group.session() as sess:
         start = [tf.constant(0, tf.int64)]
-        return sess.run(_compat.while_loop(lambda step: step < 6 * SHORT, body, start)[0])
+        return sess.run(compat.while_loop(lambda step: step < 6 * SHORT, body, start)[0])
 
 
 def test_the_timeout_bounds_each_wait_not_the_run():

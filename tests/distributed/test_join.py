@@ -13,7 +13,7 @@ import time
 import pytest
 
 from multigpu_tf import distributed
-from multigpu_tf._compat import tf
+from multigpu_tf._graph.compat import tf
 from tests.distributed.ranks import Ranks, free_port, leave
 from tests.doc_examples import ROOT
 

@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import multigpu_tf as mg
-from multigpu_tf import _compat
-from multigpu_tf._compat import tf
+from multigpu_tf._graph import compat
+from multigpu_tf._graph.compat import tf
 from tests.distributed.ranks import on_ranks
 
 
@@ -39,13 +39,13 @@ def test_sums_in_a_loop_and_from_callables(group):
 
     start = [tf.constant(0), tf.ones([2, 1], tf.float64), tf.constant(0, tf.int64)]
     loops = [
-        _compat.while_loop(lambda step, *_: step < 3, body, start)[1:],
+        compat.while_loop(lambda step, *_: step < 3, body, start)[1:],
         tf.while_loop(lambda step, *_: step < 3, body, start)[1:],
     ]
     n, ranks = group.size, sum(range(group.size))
     with group.session() as sess, group._watching():
         for loop in loops:
-            fast = _compat.compile_run(sess, loop, [])
+            fast = compat.compile_run(sess, loop, [])
             for x, y in (sess.run(loop), sess.make_callable(loop)(), fast([]), fast([])):
                 assert x.tolist() == [[n**3]] * 2 and y == ranks * (1 + n + n * n)
 

@@ -31,6 +31,7 @@ SIGNATURES = {
     "Min": "value, *, axis=None",
     "Max": "value, *, axis=None",
     "First": "value",
+    "History": "",
     "tower_index": "",
     "is_training": "",
     "batch_mean": "x, axis=0",

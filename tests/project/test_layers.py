@@ -10,11 +10,13 @@ from tests.doc_examples import ROOT
 PACKAGE = ROOT / "multigpu_tf"
 LAYERS = [
     {"_checks", "_casts", "_batches"},
-    {"_compat", "_graphs", "_state", "_devices", "_weights"},
-    {"_gradients"},
+    {"_graph", "_devices"},
+    {"_variables"},
+    {"_merging"},
     {"_feeds"},
     {"_towers"},
-    {"_training"},
+    {"_step"},
+    {"_run"},
     {"distributed"},
 ]
 PROGRAMS = {"benchmark", "examples"}
@@ -42,5 +44,5 @@ def test_imports(path):
     else:
         depth = next(index for index, layer in enumerate(LAYERS) if part in layer)
         assert ours <= set().union(*LAYERS[: depth + 1])
-    if part != "_compat":
+    if path != PACKAGE / "_graph/compat.py":
         assert not [n for n in names if n.startswith(("tensorflow.python", "tensorflow.core"))]

@@ -1,0 +1,1 @@
+"""Device lists, session settings, and weights in and out."""

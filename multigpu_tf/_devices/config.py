@@ -1,0 +1,79 @@
+"""Session settings, and where ops land under them."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping
+
+from multigpu_tf._checks import whole_number
+from multigpu_tf._devices.names import Devices, is_gpu, parse, resolve, usable_cores
+from multigpu_tf._graph import compat
+from multigpu_tf._graph.compat import Session, tf
+
+
+def session_config(devices: Devices = None, *, threads: int | None = None) -> Any:
+    """A ``ConfigProto`` for a session that has these devices.
+
+    It creates logical CPU devices as needed, lets GPU memory grow on demand, and allows soft
+    placement, which embeddings and summaries need.
+
+    Args:
+        devices: a count, a list of names, or None for every GPU.
+        threads: the CPU threads that share the work of one op. By default all cores, or 1 if CPU
+            towers already fill them. Small models run faster with 1. TensorFlow takes this number
+            from a process's first session.
+
+    Raises:
+        ValueError: a named device does not exist on this machine.
+    """
+    names = resolve(devices)
+    cpus = 1
+    for name in names:
+        spec = parse(name)
+        if spec.device_type == "CPU":
+            cpus = max(cpus, spec.device_index + 1)
+        elif spec.device_index >= compat.device_count(spec.device_type):
+            raise ValueError(
+                f"device {name!r} does not exist: found "
+                f"{compat.device_count(spec.device_type)} {spec.device_type} device(s)"
+            )
+    config = tf.ConfigProto(device_count={"CPU": cpus}, allow_soft_placement=True)
+    config.gpu_options.allow_growth = True
+    # A session with a config of its own would also take the GPUs that the program has hidden.
+    present = tf.config.experimental.list_physical_devices("GPU")
+    visible = tf.config.experimental.get_visible_devices("GPU")
+    if visible != present:
+        config.gpu_options.visible_device_list = ",".join(str(present.index(g)) for g in visible)
+        config.device_count["GPU"] = compat.device_count("GPU")
+    if threads is not None:
+        config.intra_op_parallelism_threads = whole_number("threads", threads)
+    elif not any(map(is_gpu, names)) and cpus >= len(usable_cores()):
+        config.intra_op_parallelism_threads = 1
+    # Runs use the first pool. Feeds try the second for steps too short to gain from threads.
+    config.session_inter_op_thread_pool.add()
+    config.session_inter_op_thread_pool.add(num_threads=1)
+    return config
+
+
+def trace_options() -> Any:
+    return tf.RunOptions(trace_level=tf.RunOptions.FULL_TRACE, output_partition_graphs=True)
+
+
+def placement(
+    sess: Session, fetches: Any, feed_dict: Mapping[Any, Any] | None = None
+) -> dict[str, list[str]]:
+    """Runs one traced step, and says where its ops ran.
+
+    The step is real: a training op changes the variables. Ops that TensorFlow folded away are not
+    listed.
+
+    Returns:
+        ``{full device name: [op names]}``.
+    """
+    metadata = tf.RunMetadata()
+    sess.run(fetches, feed_dict, options=trace_options(), run_metadata=metadata)
+    ops: dict[str, list[str]] = {}
+    for partition in metadata.partition_graphs:
+        for node in partition.node:
+            if not node.op.startswith(("_Send", "_Recv", "_Host", "_Arg", "_Retval")):
+                ops.setdefault(node.device, []).append(node.name)
+    return ops

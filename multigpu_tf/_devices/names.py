@@ -1,0 +1,94 @@
+"""Which devices the towers use."""
+
+from __future__ import annotations
+
+import numbers
+import os
+import warnings
+from typing import Any, Optional, Sequence, Union
+
+from multigpu_tf._checks import whole_number
+from multigpu_tf._graph import compat
+from multigpu_tf._graph.compat import Session, tf
+
+Devices = Optional[Union[int, Sequence[str]]]
+
+
+def parse(device: str) -> Any:
+    """A device name as a ``DeviceSpec`` with an upper-case type and an index."""
+    try:
+        spec = tf.DeviceSpec.from_string(device)
+    except (ValueError, AttributeError, TypeError):
+        spec = None
+    if spec is None or not spec.device_type:
+        raise ValueError(f"{device!r} is not a device name such as '/gpu:0' or '/cpu:1'")
+    spec.device_type = spec.device_type.upper()
+    spec.device_index = spec.device_index or 0
+    return spec
+
+
+def canonical(device: str) -> str:
+    """The one spelling by which device names can be compared."""
+    return parse(device).to_string()
+
+
+def is_gpu(device: str) -> bool:
+    # Not through `parse`: a device function may give a tensor no more than a job.
+    return (tf.DeviceSpec.from_string(device).device_type or "").upper() == "GPU"
+
+
+def host_of(device: str) -> str:
+    """The first CPU of the process that has ``device``."""
+    spec = parse(device)
+    spec.device_type, spec.device_index = "CPU", 0
+    return spec.to_string()
+
+
+def count_with_host(devices: Sequence[str]) -> int:
+    return len({canonical(device) for device in [*devices, host_of(devices[0])]})
+
+
+def resolve(devices: Devices) -> list[str]:
+    """One device name per tower."""
+    if devices is None:
+        return [f"/gpu:{index}" for index in range(compat.device_count("GPU"))] or ["/cpu:0"]
+    if isinstance(devices, numbers.Number):
+        count, gpus = whole_number("devices", devices), compat.device_count("GPU")
+        if gpus == 0:
+            warnings.warn(f"No GPU found: using {count} logical CPU device(s).", stacklevel=3)
+        elif count > gpus:
+            raise ValueError(f"devices={count}, but there is no /gpu:{gpus}: found {gpus} GPU(s)")
+        return [f"/{'gpu' if gpus else 'cpu'}:{index}" for index in range(count)]
+    if isinstance(devices, (str, int)):
+        raise ValueError(f"devices is a count or a list of names; write [{devices!r}]")
+    names = list(devices)
+    if not names:
+        raise ValueError("devices is empty; name at least one")
+    for name in names:
+        parse(name)
+    return names
+
+
+def require_in_session(sess: Session, devices: Sequence[str]) -> None:
+    """Raises if a device is absent, which soft placement would hide."""
+    present = [parse(device.name) for device in sess.list_devices()]
+    for name in devices:
+        wanted = parse(name)
+        if not any(
+            all(
+                getattr(wanted, field) in (None, getattr(spec, field))
+                for field in ("job", "replica", "task", "device_type", "device_index")
+            )
+            for spec in present
+        ):
+            found = ", ".join(f"{spec.device_type}:{spec.device_index}" for spec in present)
+            raise ValueError(
+                f"device {name!r} is not in this session, which has {found}. "
+                "Create the session with config=multigpu_tf.session_config(devices)."
+            )
+
+
+def usable_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))

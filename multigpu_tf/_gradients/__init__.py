@@ -1,1 +1,0 @@
-"""Per-tower gradients in, one list out."""

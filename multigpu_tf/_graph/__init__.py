@@ -1,0 +1,1 @@
+"""Reading, copying, editing and compiling TensorFlow graphs."""

@@ -1,0 +1,332 @@
+"""Every private TensorFlow name, and every difference between TensorFlow versions."""
+
+from __future__ import annotations
+
+import traceback
+from typing import Any, Callable, Sequence
+
+import tensorflow
+from tensorflow.core.framework import function_pb2
+from tensorflow.core.protobuf import config_pb2
+from tensorflow.python.client import session as _session
+from tensorflow.python.client import timeline as _timeline
+from tensorflow.python.framework import function as _function
+from tensorflow.python.ops import control_flow_ops as _control_flow
+from tensorflow.python.ops import data_flow_ops as _data_flow
+from tensorflow.python.ops import resource_variable_ops as _resource_variables
+from tensorflow.python.ops import template as _template
+from tensorflow.python.ops import variable_scope as _variable_scope
+from tensorflow.python.ops import variables as _variables
+
+# The v1 API is the one spelling that 1.15 and 2.x share.
+tf = tensorflow.compat.v1
+
+# TensorFlow ships no type information; these say what a value is.
+Tensor = Any
+Operation = Any
+Variable = Any
+Session = Any
+Graph = Any
+
+IS_V1 = tensorflow.__version__.startswith("1.")
+StagingArea = _data_flow.StagingArea
+
+
+def require_graph_mode(what: str) -> None:
+    if tf.executing_eagerly():
+        raise RuntimeError(
+            f"{what} builds a graph: create it inside `with tf.Graph().as_default():`, or call "
+            "tf.compat.v1.disable_eager_execution() first"
+        )
+
+
+# Devices
+
+
+def device_count(device_type: str) -> int:
+    """The accelerators that a session would see, counted without claiming their memory."""
+    config = tf.config.experimental
+    return sum(
+        len(config.get_virtual_device_configuration(device) or [device])
+        for device in config.get_visible_devices(device_type)
+    )
+
+
+def chrome_trace(step_stats: Any) -> str:
+    return _timeline.Timeline(step_stats).generate_chrome_trace_format()
+
+
+# Variables
+
+
+def is_resource_variable(variable: Variable) -> bool:
+    return _resource_variables.is_resource_variable(variable)
+
+
+def is_partitioned(variable: Any) -> bool:
+    return isinstance(variable, _variables.PartitionedVariable)
+
+
+def inside_template() -> bool:
+    """Whether the caller runs under a function from ``make_template``."""
+    return any(
+        frame.f_globals.get("__name__") == _template.__name__
+        for frame, _ in traceback.walk_stack(None)
+    )
+
+
+def is_layer_regularizer(op: Operation) -> bool:
+    """Whether a layer built ``op`` while it created a weight."""
+    return any(frame[2] == "add_weight" for frame in op.traceback)
+
+
+def scope_counts() -> dict[str, int]:
+    """The live table from which default scope names get their suffix (dense, dense_1, ...)."""
+    return _variable_scope.get_variable_scope_store().variable_scopes_count
+
+
+# Ops. Only `edits` may call the three that change one.
+
+
+def set_input(op: Operation, index: int, tensor: Tensor) -> None:
+    op._update_input(index, tensor)
+
+
+def set_control_inputs(op: Operation, before: Sequence[Operation]) -> None:
+    op._remove_all_control_inputs()
+    op._add_control_inputs(list(before))
+
+
+def set_attr(op: Operation, name: str, **value: Any) -> None:
+    op._set_attr(name, tf.AttrValue(**value))
+
+
+def create_op(
+    node: Any, inputs: list[Tensor], before: list[Operation], original: Operation
+) -> Operation:
+    """An op exactly as ``node`` says, whatever the device and control dependency scopes."""
+    graph, create = original.graph, getattr(tf.Operation, "from_node_def", tf.Operation)
+    with graph._mutation_lock():
+        return create(node, graph, inputs=inputs, control_inputs=before, original_op=original)
+
+
+def op_number(op: Operation) -> int:
+    """What ``graph.version`` was just after ``op`` was built."""
+    return op._id
+
+
+def function_nodes(op: Operation) -> list[Any]:
+    """The ``NodeDef`` of each op inside the functions that a call, a v2 cond or a v2 loop runs."""
+    seen: set[str] = set()
+    nodes = [op.node_def]
+    for node in nodes:
+        names = [node.op]
+        for attr in node.attr.values():
+            names += [attr.func.name, *(function.name for function in attr.list.func)]
+        for name in set(names) - seen:
+            seen.add(name)
+            function = op.graph._get_function(name) if name else None
+            if function is not None:
+                definition = getattr(function, "cached_definition", None) or function.definition
+                nodes += definition.node_def
+    return nodes[1:]
+
+
+def read_only_inputs(call: Operation) -> Sequence[int]:
+    """The inputs that a call is known not to write to."""
+    attrs = call.node_def.attr
+    return (
+        attrs["_read_only_resource_inputs"].list.i if "_read_only_resource_inputs" in attrs else ()
+    )
+
+
+# Control flow
+
+
+def control_context(op: Operation) -> Any:
+    return op._get_control_flow_context()
+
+
+def loop_context(op: Operation) -> Any:
+    """The innermost v1 loop around ``op``, or None."""
+    context = control_context(op)
+    return None if context is None else context.GetWhileContext()
+
+
+def set_control_context(graph: Graph, context: Any) -> None:
+    graph._set_control_flow_context(context)
+
+
+def while_loop(
+    condition: Callable[..., Tensor], body: Callable[..., Any], initial: Sequence[Tensor]
+) -> Any:
+    """A serial v1 loop, whatever the global mode. Its body stays in the caller's graph."""
+    context = _control_flow.WhileContext(parallel_iterations=1)
+    try:
+        return context.BuildLoop(condition, body, list(initial), None, True)
+    finally:
+        # A body that raises would leave the graph inside the loop.
+        set_control_context(tf.get_default_graph(), context.outer_context)
+
+
+def switch(data: Tensor, predicate: Tensor) -> tuple[Tensor, Tensor]:
+    """``data`` on the (false, true) branch. Whatever depends on the other one does not run."""
+    return _control_flow.switch(data, predicate)
+
+
+def merge(branches: Sequence[Tensor]) -> Tensor:
+    return _control_flow.merge(list(branches))[0]
+
+
+# XLA
+
+
+def xla_call(
+    ops: Sequence[Operation], inputs: Sequence[Tensor], outputs: Sequence[Tensor], has_loop: bool
+) -> Operation:
+    """A new op that computes ``outputs`` from ``inputs`` as ``ops`` do, compiled by XLA.
+
+    ``inputs`` lists resource handles last. Control inputs from other ops are left to the caller.
+    """
+    graph = tf.get_default_graph()
+    definition = _function_definition(
+        graph.unique_name("mg_xla").replace("/", "_"), ops, inputs, outputs
+    )
+    definition.attr["_XlaMustCompile"].b = True
+    definition.attr["_noinline"].b = True
+    (defined,) = _function.from_library(function_pb2.FunctionDefLibrary(function=[definition]))
+    defined.add_to_graph(graph)
+    function = tf.AttrValue(func=tf.NameAttrList(name=definition.signature.name))
+
+    def types(tensors: Sequence[Tensor]) -> Any:
+        return tf.AttrValue(list={"type": [tensor.dtype.as_datatype_enum for tensor in tensors]})
+
+    if has_loop:
+        # Only under this op does TensorFlow turn v1 control flow into what XLA takes.
+        values = [tensor for tensor in inputs if tensor.dtype != tf.resource]
+        op_type = "XlaLaunch"
+        attrs = {
+            "function": function,
+            "Tconstants": types([]),
+            "Targs": types(values),
+            "Nresources": tf.AttrValue(i=len(inputs) - len(values)),
+            "Tresults": types(outputs),
+        }
+    else:
+        op_type = "StatefulPartitionedCall"
+        attrs = {
+            "f": function,
+            "Tin": types(inputs),
+            "Tout": types(outputs),
+            "_XlaMustCompile": tf.AttrValue(b=True),
+        }
+    call = graph.create_op(
+        op_type, list(inputs), [t.dtype for t in outputs], name="xla", attrs=attrs
+    )
+    for result, output in zip(call.outputs, outputs):
+        result.set_shape(output.shape)
+    return call
+
+
+def _function_definition(
+    name: str, ops: Sequence[Operation], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> Any:
+    definition = function_pb2.FunctionDef(signature={"name": name, "is_stateful": True})
+    names = {}
+    for index, tensor in enumerate(inputs):
+        names[tensor.name] = f"input_{index}"
+        definition.signature.input_arg.add(
+            name=f"input_{index}", type=tensor.dtype.as_datatype_enum
+        )
+    for op in ops:
+        tensors = iter(op.outputs)
+        for arg in op.op_def.output_arg:
+            count = op.get_attr(arg.number_attr) if arg.number_attr else 1
+            if arg.type_list_attr:
+                count = len(op.get_attr(arg.type_list_attr))
+            for index in range(count):
+                names[next(tensors).name] = f"{op.name}:{arg.name}:{index}"
+    members = set(ops)
+    for op in ops:
+        node = definition.node_def.add(name=op.name, op=op.type)
+        node.input.extend(names[tensor.name] for tensor in op.inputs)
+        node.input.extend(f"^{before.name}" for before in op.control_inputs if before in members)
+        for key, value in op.node_def.attr.items():
+            if not key.startswith("_"):
+                node.attr[key].CopyFrom(value)
+        if op.op_def.is_stateful and not op.outputs:
+            key = f"effect_{len(definition.control_ret)}"
+            definition.signature.control_output.append(key)
+            definition.control_ret[key] = op.name
+    for index, tensor in enumerate(outputs):
+        definition.signature.output_arg.add(
+            name=f"output_{index}", type=tensor.dtype.as_datatype_enum
+        )
+        definition.ret[f"output_{index}"] = names[tensor.name]
+    return definition
+
+
+# Sessions
+
+
+def plain_session(sess: Session) -> Session:
+    """The session under a ``MonitoredSession``, whose runs trigger no hook."""
+    if hasattr(sess, "run_step_fn"):
+        return sess._tf_sess()
+    return sess
+
+
+def is_closed(sess: Session) -> bool:
+    if hasattr(sess, "run_step_fn"):
+        return sess._is_closed()
+    return getattr(sess, "_closed", False)
+
+
+def runs_unobserved(sess: Session) -> bool:
+    """False for sessions whose hooks, debuggers or subclasses must see every ``run``."""
+    run = getattr(sess.run, "__func__", None)
+    is_plain = getattr(run, "__module__", None) == _session.__name__
+    return is_plain or getattr(run, "may_be_bypassed", False)
+
+
+def serial_pool(sess: Session, devices: int) -> int | None:
+    """The ``inter_op_thread_pool`` that runs one op at a time, if this session has one."""
+    if sess.sess_str:  # a server chooses its own threads
+        return None
+    if devices == 1 and not IS_V1:
+        return -1  # the caller's thread
+    pools = sess._config.session_inter_op_thread_pool if sess._config else []
+    return next((index for index, pool in enumerate(pools) if pool.num_threads == 1), None)
+
+
+def compile_run(
+    sess: Session, fetches: Any, feeds: Sequence[Tensor], pool: int = 0
+) -> Callable[[Sequence[Any]], Any]:
+    """``sess.run`` for fixed fetches and feeds, less most of its Python cost.
+
+    The result takes one array per feed, each of the feed's own dtype.
+    """
+    handler = _session._FetchHandler(sess.graph, fetches, {})
+    options = config_pb2.CallableOptions(
+        feed=[tensor.name for tensor in feeds],
+        fetch=[tensor.name for tensor in handler.fetches()],
+        target=[op.name for op in handler.targets()],
+        run_options=tf.RunOptions(inter_op_thread_pool=pool),
+    )
+    if set(options.feed) & set(options.fetch):
+        return lambda values: sess.run(fetches, dict(zip(feeds, values)))
+    call = sess._make_callable_from_options(options)
+    if hasattr(sess, "explained"):  # a group's session names the rank behind a failure
+        call = sess.explained(call)
+
+    def fast(values: Sequence[Any]) -> Any:
+        if sess._closed:
+            raise RuntimeError("Attempted to use a closed Session.")
+        return handler.build_results(sess, call(*values))
+
+    return fast
+
+
+def checkpoints_to_keep(saver: Any) -> int | None:
+    """A saver's ``max_to_keep``; 0 and None both mean all."""
+    return saver.saver_def.max_to_keep if saver.saver_def is not None else saver._max_to_keep

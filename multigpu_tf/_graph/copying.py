@@ -1,0 +1,130 @@
+"""Copies finished ops, so that users' code is called once however often a step is needed."""
+
+from __future__ import annotations
+
+from typing import Container, Iterable, Sequence
+
+import numpy as np
+
+from multigpu_tf._graph import compat, edits, roles, shapes, walk
+from multigpu_tf._graph.compat import Operation, Tensor, tf
+
+_CONTROL_FLOW = frozenset({"Enter", "RefEnter", "Switch", "RefSwitch"})
+_COLOCATION = b"loc:@"
+
+
+def varying(
+    roots: Sequence[Tensor], inputs: Iterable[Tensor], own: Container[Operation]
+) -> set[Operation]:
+    """The ops that a second evaluation of ``roots``, on other ``inputs``, must run again.
+
+    Those are ``own``, and the ops from elsewhere whose value can change. The rest is shared, so
+    that variables and tables stay single and a fed placeholder reaches every copy.
+    """
+    given = {tensor.op for tensor in inputs}
+    found = set(given)
+    constants: set[Operation] = set()
+    for op in walk.in_order(walk.ancestors(roots, lambda op: op not in given)):
+        if walk.is_state(op) or op.type == "Placeholder":
+            continue
+        if (
+            (op in own and op.type != "PlaceholderWithDefault")
+            or op.op_def.is_stateful
+            or op.type in _CONTROL_FLOW
+            or any(tensor.dtype != tensor.dtype.base_dtype for tensor in op.inputs)
+            or not found.isdisjoint(walk.predecessors(op))
+        ):
+            found.add(op)
+        elif op.type != "PlaceholderWithDefault" and constants.issuperset(walk.predecessors(op)):
+            constants.add(op)
+    # A schedule from outside brings its constants along, as XLA needs to see their values.
+    used = [each for op in found - given if op not in own for each in walk.predecessors(op)]
+    return (found - given) | walk.ancestors(used, constants.__contains__)
+
+
+class Copy:
+    """A copy of ``ops``, in the current name scope and loop. ``copy[tensor]`` is a tensor's twin.
+
+    Args:
+        ops: what to copy. Their other inputs are shared with the originals.
+        given: pairs of a tensor and what the copy reads in its place.
+        full_batch: whether ``given`` has static shapes that leave no rank short of rows. Shape
+            arithmetic and corrections that this makes needless are then left out.
+        device: where to put every op; by default, where its original is.
+    """
+
+    def __init__(
+        self,
+        ops: set[Operation],
+        given: Iterable[tuple[Tensor, Tensor]] = (),
+        *,
+        full_batch: bool = False,
+        device: str | None = None,
+    ) -> None:
+        self._twins: dict[Operation, Operation] = {}
+        self._tensors = {old.name: new for old, new in given}
+        self._values: dict[str, np.ndarray] = {}  # get an op only if one reads them
+        self._device = device
+        self._frame_suffix = f"_{tf.get_default_graph().version}"
+        # An op after a Switch may not run, which a constant in its place would hide.
+        conditional: set[Operation] = set()
+        for op in walk.in_order(ops):
+            if op.type in _CONTROL_FLOW or not conditional.isdisjoint(walk.predecessors(op)):
+                conditional.add(op)
+            outputs = None
+            if full_batch and not op.control_inputs:
+                inputs = [
+                    self._values[t.name] if t.name in self._values else self[t] for t in op.inputs
+                ]
+                if roles.of(op) is roles.Role.CORRECTION:
+                    outputs = inputs[:1]
+                elif op not in conditional:
+                    outputs = shapes.results(op, inputs)
+            for old, new in zip(op.outputs, outputs or self._create(op).outputs):
+                (self._values if isinstance(new, np.ndarray) else self._tensors)[old.name] = new
+        for op, twin in self._twins.items():
+            for index, tensor in enumerate(op.inputs if "Merge" in op.type else ()):
+                if "NextIteration" in tensor.op.type:
+                    edits.replace_input(twin, index, self[tensor])
+
+    def __getitem__(self, tensor: Tensor) -> Tensor:
+        if tensor.name in self._values and tensor.name not in self._tensors:
+            with tf.device(tensor.device):
+                value = tf.constant(self._values[tensor.name], name=tensor.op.name)
+            self._tensors[tensor.name] = value
+        return self._tensors.get(tensor.name, tensor)
+
+    def op(self, op: Operation) -> Operation | None:
+        """The op that stands for ``op``; None if it was not copied."""
+        if op in self._twins or not op.outputs or op.outputs[0].name not in self._tensors:
+            return self._twins.get(op)
+        return self[op.outputs[0]].op
+
+    def _create(self, op: Operation) -> Operation:
+        node = op.node_def
+        node.name = op.graph.unique_name(op.name)
+        if op.type.endswith("Enter"):
+            node.attr["frame_name"].s += self._frame_suffix.encode()
+        if self._device is not None:
+            node.device = self._device
+            node.attr.pop("_class", None)
+        elif "_class" in node.attr:
+            node.attr["_class"].list.s[:] = map(self._colocation, op.colocation_groups())
+        # A loop's back edge does not exist yet, so its Merge starts with the entry twice.
+        inputs = [op.inputs[0] if "NextIteration" in t.op.type else t for t in op.inputs]
+        before = list(filter(None, map(self.op, op.control_inputs)))
+        # The scope places the ops that bring a shared input into a loop.
+        with tf.device(node.device):
+            twin = compat.create_op(node, [self[tensor] for tensor in inputs], before, op)
+        for old, new in zip(op.outputs, twin.outputs):
+            if not new.shape.is_fully_defined():
+                new.set_shape(old.shape)
+        role = roles.of(op)
+        if role is not None:
+            roles.record([twin], role)
+        self._twins[op] = twin
+        return twin
+
+    def _colocation(self, group: bytes) -> bytes:
+        leader = tf.get_default_graph().get_operation_by_name(group[len(_COLOCATION) :].decode())
+        return _COLOCATION + self._twins.get(leader, leader).name.encode()

@@ -1,0 +1,189 @@
+"""Hands a finished step to XLA: the whole loop if it can, else each device's stretches of ops."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterable, Sequence
+
+from multigpu_tf._devices import names as device_names
+from multigpu_tf._graph import compat, edits, roles, walk, xla_ops
+from multigpu_tf._graph.compat import Operation, Tensor, tf
+from multigpu_tf._graph.roles import Role
+
+# Launching compiled code costs as much as running this many small ops, or a fifth as many products.
+_LAUNCH_COST = 40
+_PRODUCT_COST = 5
+
+
+class CannotCompile(Exception):
+    """Says which op is in the way."""
+
+
+def compile_loop(ops: Sequence[Operation], results: Sequence[Tensor], device: str) -> list[Tensor]:
+    """``results`` from one compiled op. The loop may hold one branch, and nothing else nested."""
+    exits = [op for op in ops if op.type == "Exit"]  # XLA wants each loop variable whole
+    needed = walk.ancestors([*results, *exits], set(ops).__contains__)
+    home = device_names.canonical(device)
+    allowed = xla_ops.COMPUTATION | xla_ops.VARIABLE_ACCESS | xla_ops.CONTROL_FLOW
+    if not device_names.is_gpu(home):
+        allowed -= xla_ops.SLOW_ON_CPU
+    predicates = set()
+    for op in walk.in_order(needed):
+        if op.type == "Switch":
+            predicates.add(op.inputs[1].name)
+        problem = _outside_problem([t for t in op.inputs if t.op not in needed], home)
+        if len(predicates) > 2:
+            problem = "is a second branch or loop"
+        elif not ((op.type in allowed or _is_safe_indexing(op)) and _has_plain_dtypes(op)):
+            problem = "is kept out of XLA"
+        elif not _is_static(op):
+            problem = "has a shape that is not static"
+        if problem:
+            raise CannotCompile(f"{op.name!r} ({op.type}) {problem}")
+    with tf.device(home), tf.name_scope("mg_loop"):
+        call = compat.xla_call(_by_name(needed), _inputs(needed), results, has_loop=True)
+    return list(call.outputs)
+
+
+def _outside_problem(inputs: Iterable[Tensor], home: str) -> str | None:
+    for tensor in inputs:
+        # XLA needs to see the value of a shape or an axis, and cannot from within its loop.
+        if tensor.dtype.is_integer and tf.get_static_value(tensor) is not None:
+            return f"reads the integer constant {tensor.op.name!r}, built outside the step"
+        if tensor.dtype == tf.resource and _device_of(tensor.op, home) != home:
+            return f"uses {tensor.op.name!r}, which is on another device"
+    return None
+
+
+def compile_by_device(ops: Sequence[Operation], results: Sequence[Tensor]) -> int:
+    """Replaces stretches of ``ops`` by compiled calls, and returns the number of calls."""
+    needed = walk.ancestors(results, set(ops).__contains__)
+    fetched = {tensor.op for tensor in results}
+    calls = 0
+    for stretch in _stretches(needed, lambda op: op not in fetched and _can_compile(op)):
+        if sum(map(_cost, stretch)) >= _LAUNCH_COST:
+            call = _replace(stretch, needed)
+            needed = (needed - set(stretch)) | {call}
+            calls += 1
+            if 2 * sum(roles.of(op) is Role.UPDATE for op in stretch) > len(stretch):
+                roles.record([call], Role.UPDATE)
+    return calls
+
+
+def _cost(op: Operation) -> float:
+    """Roughly, in small ops; one on a large tensor repays a launch alone."""
+    sizes = [t.shape.num_elements() or 0 for t in op.inputs if t.dtype != tf.resource]
+    is_product = "MatMul" in op.type or op.type in xla_ops.CONVOLUTIONS
+    return (_PRODUCT_COST if is_product else 1) + max(sizes, default=0) / 8192
+
+
+def _can_compile(op: Operation) -> bool:
+    if not op.device or (op.type in xla_ops.SLOW_ON_CPU and not device_names.is_gpu(op.device)):
+        return False
+    if op.type in xla_ops.VARIABLE_ACCESS:
+        variable = walk.variable_behind(op.inputs[0])
+        if variable is None or _device_of(variable, "") != _device_of(op, "") or not _is_static(op):
+            return False
+    elif op.type not in xla_ops.COMPUTATION and not _is_safe_indexing(op):
+        return False
+    return _has_plain_dtypes(op) and roles.of(op) is not Role.INPUT
+
+
+def _stretches(
+    ops: set[Operation], can_compile: Callable[[Operation], bool]
+) -> Iterable[list[Operation]]:
+    """Groups ops so that no path leaves a group and returns to it.
+
+    An op's level counts the groups on the longest path to it. A group is one level of one device,
+    in one loop, on one side of every Switch.
+    """
+    level: dict[Operation, int] = {}
+    branches: dict[Operation, frozenset[str]] = {}
+    ragged: set[Operation] = set()
+    color: dict[Operation, Any] = {}
+    groups: dict[Any, list[Operation]] = {}
+    for op in walk.in_order(ops):
+        before = [each for each in walk.predecessors(op) if each in level]
+        sides = [branches[each] for each in before]
+        taken = frozenset(tensor.name for tensor in op.inputs if tensor.op.type.endswith("Switch"))
+        if op.type.endswith("Enter"):
+            taken |= {op.get_attr("frame_name").decode()}
+        if op.type == "Merge" and sides:
+            branches[op] = frozenset.intersection(*sides)
+        else:
+            branches[op] = taken.union(*sides)
+        # Keep shapes that depend on the data out of XLA: each new one would be compiled anew.
+        if op.type in xla_ops.DATA_DEPENDENT_SHAPES or any(
+            tensor.op in ragged
+            and not (tensor.shape.is_fully_defined() and tensor.dtype.is_floating)
+            for tensor in op.inputs
+        ):
+            ragged.add(op)
+        # Keep ops that read a Switch out of XLA: later control dependencies need an op inside
+        # the branch.
+        if can_compile(op) and op not in ragged and not taken:
+            color[op] = (_device_of(op, ""), compat.control_context(op), branches[op])
+        level[op] = max(
+            (level[each] + (each in color and color[each] != color.get(op)) for each in before),
+            default=0,
+        )
+        # Constants join no group: each call gets its own copy, as XLA needs to see their values.
+        if op in color and op.type != "Const":
+            groups.setdefault((level[op], color[op]), []).append(op)
+    return groups.values()
+
+
+def _replace(stretch: list[Operation], needed: set[Operation]) -> Operation:
+    members = set(stretch)
+    # Constants from outside the step stay arguments of the call, as feed_dict may override them.
+    constants = {t.op for op in stretch for t in op.inputs if t.op.type == "Const"} & needed
+    outputs = [
+        tensor
+        for op in stretch
+        for tensor in op.outputs
+        if any(user in needed and user not in members for user in tensor.consumers())
+    ]
+    body = _by_name(members | constants)
+    waits_for = {each for op in body for each in op.control_inputs} - members
+    with edits.beside(stretch[0]):
+        call = compat.xla_call(body, _inputs(set(body)), outputs, has_loop=False)
+    edits.wait_for(call, _by_name(waits_for))
+    for old, new in zip(outputs, call.outputs):
+        edits.redirect(old, new, lambda user: user in needed and user not in members)
+    edits.replace_waits(needed - members, dict.fromkeys(members, call))
+    return call
+
+
+def _inputs(ops: set[Operation]) -> list[Tensor]:
+    outside = {t.name: t for op in _by_name(ops) for t in op.inputs if t.op not in ops}
+    return sorted(outside.values(), key=lambda tensor: tensor.dtype == tf.resource)
+
+
+def _by_name(ops: Iterable[Operation]) -> list[Operation]:
+    return sorted(ops, key=lambda op: op.name)
+
+
+def _device_of(op: Operation, default: str) -> str:
+    return device_names.canonical(op.device) if op.device else default
+
+
+def _is_safe_indexing(op: Operation) -> bool:
+    return op.type in xla_ops.INDEXING and (
+        roles.of(op) in (Role.INPUT, Role.RECORD) or op.inputs[0].op.type == "Shape"
+    )
+
+
+def _is_static(op: Operation) -> bool:
+    if op.type in xla_ops.CONTROL_FLOW or roles.of(op) is Role.INPUT:
+        return True
+    return all(
+        t.shape.is_fully_defined() or t.dtype in (tf.resource, tf.int32)
+        for t in [*op.inputs, *op.outputs]
+    )
+
+
+def _has_plain_dtypes(op: Operation) -> bool:
+    return all(
+        dtype == dtype.base_dtype
+        and (dtype.is_floating or dtype.is_integer or dtype in (tf.bool, tf.resource))
+        for dtype in (tensor.dtype for tensor in [*op.inputs, *op.outputs])
+    )

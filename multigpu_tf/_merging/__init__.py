@@ -1,0 +1,1 @@
+"""How outputs merge over towers, batches and ranks."""

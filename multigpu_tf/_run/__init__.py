@@ -1,0 +1,1 @@
+"""The host's side of training. Nothing here builds an op."""

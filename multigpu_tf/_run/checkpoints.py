@@ -1,0 +1,176 @@
+"""A directory of ordinary checkpoints, each with its resume state, that a kill cannot spoil.
+
+``model.ckpt-N.resume.json`` marks checkpoint N as whole. While N is being written or deleted, that
+file has the suffix ``.partial``, so the next save knows what it may clear away.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import re
+from typing import Iterator
+
+from multigpu_tf._graph import compat
+from multigpu_tf._graph.compat import Session, tf
+from multigpu_tf._run import position
+from multigpu_tf._run.position import Position
+
+_STATE, _PARTIAL, _DAMAGED = ".resume.json", ".partial", ".damaged"
+_NAME = re.compile(r"model\.ckpt-(\d+)((?:\.index|\.data-|\.resume\.json|_temp).*)")
+
+_files = tf.io.gfile
+_log = logging.getLogger("multigpu_tf")
+
+
+class Checkpoints:
+    def __init__(self, directory: str, saver: tf.train.Saver) -> None:
+        self._directory = directory if "://" in directory else os.path.abspath(directory)
+        self._saver = saver
+        if set(self._directory) & set("[*?"):
+            raise ValueError(
+                f"checkpoint_dir {self._directory} has one of [ * ? in its path. TensorFlow takes "
+                "those for a pattern, and could not read the checkpoints back."
+            )
+        with self._failing_as("create the checkpoint directory"):
+            _files.makedirs(self._directory)
+            if not _files.isdir(self._directory):
+                raise NotADirectoryError("it is a file")
+
+    def save(self, sess: Session, step: int, state: Position) -> None:
+        """Raises ``OSError`` on failure, with all earlier checkpoints intact."""
+        with self._failing_as("save a checkpoint"):
+            self._sweep()
+            # Never over an existing one, and always the highest, so that numbers give the order.
+            taken = [n for n, suffix in self._entries() if not suffix.endswith(_DAMAGED)]
+            number = max([step, *(n + 1 for n in taken)])
+            prefix = self._prefix(number)
+            try:
+                with _files.GFile(prefix + _STATE + _PARTIAL, "w") as file:
+                    file.write(state.to_json())
+                self._saver.save(sess, prefix, write_meta_graph=False, write_state=False)
+                self._flush(number)
+                _files.rename(prefix + _STATE + _PARTIAL, prefix + _STATE)
+            except BaseException:
+                with contextlib.suppress(OSError, tf.errors.OpError):
+                    self._sweep()
+                raise
+            self._prune()
+
+    def restore(self, sess: Session, wanted: Position, seed_given: bool) -> Position | None:
+        """Loads the newest whole checkpoint; None if the directory has none yet."""
+        numbers = self._numbers(_STATE)
+        if not numbers and tf.train.get_checkpoint_state(self._directory) is not None:
+            raise ValueError(
+                f"cannot resume: the checkpoints in {self._directory} have no resume state, so fit "
+                "did not write them. Restore one with a Saver, and use another checkpoint_dir."
+            )
+        damaged: dict[int, str] = {}
+        for number in reversed(numbers):
+            try:
+                state = self._verified(number)
+            except position.NewerFormatError:
+                raise
+            except Exception as error:  # the reader raises several kinds, by TensorFlow version
+                damaged[number] = f"{self._prefix(number)} is damaged ({_reason(error)})"
+                continue
+            state.require_same_run(wanted, seed_given, self._prefix(number))
+            try:
+                self._saver.restore(sess, self._prefix(number))
+            except (tf.errors.NotFoundError, tf.errors.InvalidArgumentError) as error:
+                raise ValueError(
+                    f"cannot resume: {self._prefix(number)} does not fit this model's variables"
+                ) from error
+            for bad, message in damaged.items():
+                _log.warning("%s; resuming from %s instead.", message, self._prefix(number))
+                self._set_aside(bad)
+            if damaged or tf.train.latest_checkpoint(self._directory) != self._prefix(number):
+                self._prune()
+            return state
+        if damaged:
+            raise ValueError(f"cannot resume: {'; '.join(damaged.values())}")
+        return None
+
+    def _verified(self, number: int) -> Position:
+        """Reads everything once, as a restore that fails halfway has changed variables."""
+        with _files.GFile(self._prefix(number) + _STATE) as file:
+            state = position.from_json(file.read())
+        reader = tf.train.load_checkpoint(self._prefix(number))
+        for name in reader.get_variable_to_shape_map():
+            with contextlib.suppress(tf.errors.UnimplementedError):  # a dtype NumPy lacks
+                reader.get_tensor(name)
+        return state
+
+    def _set_aside(self, number: int) -> None:
+        for path in sorted(self._paths(number), key=lambda path: path.endswith(_STATE)):
+            _files.rename(path, path + _DAMAGED, overwrite=True)
+
+    def _prune(self) -> None:
+        numbers = self._numbers(_STATE)
+        kept = numbers[-(compat.checkpoints_to_keep(self._saver) or 0) :]
+        names = [os.path.basename(self._prefix(number)) for number in kept]
+        listing = tf.train.generate_checkpoint_state_proto("", names[-1], names)
+        index = os.path.join(self._directory, "checkpoint")
+        with _files.GFile(index + _PARTIAL, "w") as file:
+            file.write(str(listing))
+        _flush_path(index + _PARTIAL)
+        _files.rename(index + _PARTIAL, index, overwrite=True)
+        _flush_path(self._directory)
+        for number in numbers[: len(numbers) - len(kept)]:
+            state = self._prefix(number) + _STATE
+            _files.rename(state, state + _PARTIAL, overwrite=True)
+        self._sweep()
+
+    def _sweep(self) -> None:
+        for number in self._numbers(_STATE + _PARTIAL):
+            for path in sorted(self._paths(number), key=lambda path: path.endswith(_PARTIAL)):
+                (_files.rmtree if _files.isdir(path) else _files.remove)(path)
+
+    def _flush(self, number: int) -> None:
+        for path in self._paths(number):
+            _flush_path(path)
+
+    def _entries(self) -> list[tuple[int, str]]:
+        matches = map(_NAME.fullmatch, _files.listdir(self._directory))
+        return sorted((int(match[1]), match[2]) for match in matches if match)
+
+    def _numbers(self, wanted: str) -> list[int]:
+        return [number for number, suffix in self._entries() if suffix == wanted]
+
+    def _paths(self, wanted: int) -> list[str]:
+        return [
+            self._prefix(number) + suffix
+            for number, suffix in self._entries()
+            if number == wanted and not suffix.endswith(_DAMAGED)
+        ]
+
+    def _prefix(self, number: int) -> str:
+        return os.path.join(self._directory, f"model.ckpt-{number}")
+
+    @contextlib.contextmanager
+    def _failing_as(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, tf.errors.OpError) as error:
+            raise OSError(
+                f"could not {action} in {self._directory}: {_reason(error)}. "
+                "Earlier checkpoints are intact."
+            ) from error
+
+
+def _reason(error: BaseException) -> str:
+    lines = [line.strip() for line in str(getattr(error, "message", error)).splitlines()]
+    # TensorFlow wraps the cause in a traceback; the line that names the file has it.
+    telling = [line for line in lines if "model.ckpt" in line]
+    return (telling or lines or [type(error).__name__])[0]
+
+
+def _flush_path(path: str) -> None:
+    """Puts a local file on the disk, so that it outlives the machine's crash too."""
+    if "://" not in path and os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

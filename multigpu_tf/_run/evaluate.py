@@ -1,0 +1,79 @@
+"""The merged outputs over all rows."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Iterator, Mapping
+
+import numpy as np
+
+from multigpu_tf._feeds import order
+from multigpu_tf._feeds.prefetch import Prefetch
+from multigpu_tf._feeds.sources import Arrays
+from multigpu_tf._feeds.supply import Delivery
+from multigpu_tf._graph import compat
+from multigpu_tf._graph.compat import Session
+from multigpu_tf._merging.rules import ROWS
+from multigpu_tf._merging.tally import Tally
+from multigpu_tf._run.schedule import Schedule
+from multigpu_tf._step.program import Program
+
+
+def evaluate(
+    program: Program,
+    sess: Session,
+    schedule: Schedule,
+    names: list[str],
+    feed_dict: Mapping[Any, Any] | None,
+) -> dict[str, Any]:
+    outputs = {name: program.evaluation.local[name] for name in names}
+    fetches = [
+        [output.value for output in outputs.values()],
+        {name: output.weight for name, output in outputs.items() if output.weight_parts},
+    ]
+    rules = {name: output.rule for name, output in outputs.items()}
+    tally = Tally(rules)
+    per_row: dict[str, list[np.ndarray]] = {name: [] for name in names if rules[name] is ROWS}
+    # On the plain session, as hooks would count these runs as training steps.
+    with _batches(program, compat.plain_session(sess), schedule) as batches:
+        for batch in batches:
+            values, weights = batch.run(fetches, feed_dict)
+            for name, value in zip(names, values):
+                if name in per_row:
+                    per_row[name].append(value)
+                else:
+                    tally.add(name, _wide(value)[None], np.array([weights.get(name, batch.rows)]))
+
+    total = Tally(rules, *program.peers.gather(tally.state))
+    results = {}
+    for name, output in outputs.items():
+        result = (
+            ROWS.join_arrays(per_row[name] or [np.zeros(0)])
+            if name in per_row
+            else total.result(name)
+        )
+        if output.value.dtype.is_floating:
+            result = np.asarray(result, output.value.dtype.as_numpy_dtype)[()]
+        results[name] = result
+    return results
+
+
+@contextlib.contextmanager
+def _batches(program: Program, sess: Session, schedule: Schedule) -> Iterator[Iterator[Delivery]]:
+    supply, source = program.evaluation_supply, schedule.source
+    with contextlib.ExitStack() as cleanup:
+        items: Iterator[Any]
+        if isinstance(source, Arrays):
+            rows = np.arange(source.rows, dtype=np.int64)
+            items = order.batches_of(rows, supply.batch_size, 0, schedule.batches)
+        else:
+            ahead = cleanup.enter_context(contextlib.closing(Prefetch(source.open())))
+            items = program.peers.in_step(ahead, supply.schema.no_rows())
+        cleanup.enter_context(supply.running(sess, source))
+        yield cleanup.enter_context(contextlib.closing(supply.deliver(source, items)))
+
+
+def _wide(value: Any) -> np.ndarray:
+    """In a dtype that many batches can be added up in."""
+    array = np.asarray(value, object if isinstance(value, bytes) else None)
+    return array.astype({"f": np.float64, "i": np.int64}.get(array.dtype.kind, array.dtype))

@@ -1,0 +1,256 @@
+"""One call of ``fit``: epochs, validation, checkpoints and reports."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import time
+from typing import Any
+
+from multigpu_tf._feeds import order
+from multigpu_tf._graph import compat
+from multigpu_tf._graph.compat import Session
+from multigpu_tf._run import reporting, schedule
+from multigpu_tf._run.evaluate import evaluate
+from multigpu_tf._run.history import History
+from multigpu_tf._run.ledger import Ledger
+from multigpu_tf._run.pace import Pace
+from multigpu_tf._run.position import Position
+from multigpu_tf._run.request import Own, Request
+from multigpu_tf._run.steppers import Course, LoopStepper, Stepper
+from multigpu_tf._step import records, scaling
+from multigpu_tf._step.program import Program
+
+_log = logging.getLogger("multigpu_tf")
+
+
+class Memory:
+    """What a trainer's calls of ``fit`` hand on to the next."""
+
+    def __init__(self, program: Program) -> None:
+        self.pace = Pace(program.loop.capacity if program.loop else 1, program.peers)
+        self.explained: set[str] = set()
+        self.sess: Session | None = None
+        self.position: Position | None = None  # of the latest call in that session
+
+
+class Fit:
+    def __init__(
+        self, program: Program, memory: Memory, sess: Session, data: Any, request: Request, own: Own
+    ) -> None:
+        self._started = time.perf_counter()
+        self._program, self._step, self._peers = program, program.step, program.peers
+        self._memory, self._request, self._own = memory, request, own
+        self._sess, self._plain = sess, compat.plain_session(sess)
+        self._should_stop = getattr(sess, "should_stop", lambda: False)
+        self._schedule = schedule.agree_on(program.supply, self._peers, data, request.epochs)
+        self._validation = None
+        if request.validates:
+            self._validation = schedule.agree_on(
+                program.evaluation_supply, self._peers, own.validation, request.epochs
+            )
+        self._had_rows = True  # in the latest batch, and so in all before it in this epoch
+        self._history = History()
+        self._position = self._start()
+        self._ledger = Ledger(
+            program, self._position, self._history, memory.pace, request.skip_nonfinite
+        )
+
+    def run(self) -> History:
+        stepper = self._choose_stepper()
+        with contextlib.ExitStack() as cleanup:
+            for supply in stepper.supplies:
+                cleanup.enter_context(supply.running(self._sess, self._schedule.source))
+            self._bar = self._open_bar()
+            if self._bar is not None:
+                cleanup.callback(self._bar.close)
+            self._history.seconds["loading"] = time.perf_counter() - self._started
+            self._train(stepper)
+        self._own.timeline.write()
+        self._history.path = stepper.path()
+        self._clock()
+        return self._history
+
+    def _start(self) -> Position:
+        """Restores a checkpoint if asked to, and readies the step's own state."""
+        step, own, memory = self._step, self._own, self._memory
+        earlier = memory.position if memory.sess is self._sess else None
+        new = Position(
+            self._schedule.rows,
+            self._program.batch_size,
+            step.options.accumulate,
+            own.shuffle,
+            self._request.seed,
+            draws=earlier.draws if earlier else 0,
+        )
+
+        def restore() -> Position | None:
+            if own.checkpoints is None:
+                return None
+            return own.checkpoints.restore(self._plain, new, own.seed_given)
+
+        saved = self._peers.on_leader(restore) if self._request.resume else None
+        position = saved or new
+        self._unsaved = saved is None
+        self._program.copy_leaders_variables(self._plain)
+        if step.scale.load is not None and (position.loss_scale or earlier is None):
+            state = position.loss_scale or [scaling.INITIAL, 0]
+            self._plain.run(step.scale.load, {step.scale.new_state: state})
+        if step.accumulator.clear is not None:
+            self._program.supply.quiet.run(step.accumulator.clear)
+        memory.sess, memory.position = self._sess, position
+        return position
+
+    def _choose_stepper(self) -> Stepper:
+        program, obstacle = self._program, self._request.obstacle
+        course = Course(
+            self._schedule,
+            self._position,
+            self._feed_dict,
+            self._until_pause,
+            self._until_end,
+            self._own.timeline,
+            self._history.seconds,
+        )
+        if program.feed == "staged":
+            return Stepper(program, course, 'feed="staged"')
+        if program.feed == "auto" and not self._schedule.is_small:
+            return Stepper(program, course, "the data is a stream, on disk or over 512 MiB")
+        if obstacle is None and program.loop is not None:
+            return LoopStepper(program, course, program.loop, self._memory.pace)
+        if obstacle not in self._memory.explained:
+            self._memory.explained.add(str(obstacle))
+            _log.warning("Running one step per call, as %s to get the faster loop back.", obstacle)
+        return Stepper(program, course, str(obstacle).rpartition(". ")[0])
+
+    def _train(self, stepper: Stepper) -> None:
+        position, request = self._position, self._request
+        # Resuming a run that on_epoch stopped asks on_epoch again.
+        self._ledger.set_stopped(position.stopped and self._ask_to_stop())
+        while position.epoch < request.epochs and not position.stopped and self._until_end():
+            if not self._run_epoch(stepper):
+                break
+            self._end_epoch()
+        self._align_ranks()
+        if self._unsaved:
+            self._save()
+        if position.batch:
+            # Report an unfinished epoch only after the save, as a resumed run will complete it.
+            self._report()
+
+    def _run_epoch(self, stepper: Stepper) -> bool:
+        position = self._position
+        with contextlib.closing(stepper.epoch()) as chunks:
+            while True:
+                try:
+                    chunk = next(chunks)
+                except StopIteration as end:
+                    if end.value and not position.batch:
+                        raise ValueError("the data has no rows on any rank") from None
+                    return end.value
+                before = position.steps
+                self._ledger.enter(chunk)
+                self._unsaved = True
+                self._had_rows = chunk.rows[-1] > 0
+                if self._bar is not None:
+                    latest = dict(
+                        zip(self._step.scalars, chunk.records[-1][records.VERDICT_WIDTH :])
+                    )
+                    self._bar.set_postfix({n: latest[n] for n in self._step.losses}, False)
+                    self._bar.update(position.steps - before)
+                # A save that is due on an epoch's last step waits for validation and on_epoch.
+                if position.steps > before and self._save_is_due():
+                    if position.batch != self._schedule.batches:
+                        self._align_ranks()
+                        self._save()
+                if self._should_stop() and position.batch != self._schedule.batches:
+                    return False
+
+    def _end_epoch(self) -> None:
+        position = self._position
+        self._align_ranks()
+        self._report()
+        self._ledger.end_epoch()
+        self._ledger.set_stopped(self._ask_to_stop())
+        self._unsaved = self._unsaved or position.stopped or self._schedule.rows is not None
+        if self._unsaved and self._save_is_due():
+            self._save()
+
+    def _align_ranks(self) -> None:
+        """Per-tower batch norm gives each rank moving statistics of its own."""
+        self._peers.copy_variables(self._plain, self._program.model_state, is_source=self._had_rows)
+
+    def _report(self) -> None:
+        values = self._ledger.epoch_values()
+        if self._validation is not None:
+            names = list(records.scalars(self._program.evaluation.local))
+            results = evaluate(
+                self._program, self._sess, self._validation, names, self._feed_dict()
+            )
+            values.update({f"val_{name}": float(value) for name, value in results.items()})
+        for name, value in values.items():
+            self._history.setdefault(name, []).append(value)
+        if self._own.log is not None:
+            self._own.log(self._step_number(), values)
+        if self._bar is not None:
+            self._bar.set_description(f"epoch {self._position.epoch + 1}", refresh=False)
+
+    def _ask_to_stop(self) -> bool:
+        on_epoch = self._own.on_epoch
+
+        def ask() -> bool:
+            self._clock()
+            answer = on_epoch(self._history) if on_epoch is not None else False
+            # Only True stops the run: a callback may end in `saver.save`, which returns a path.
+            return answer is True or (getattr(answer, "dtype", None) == "bool" and bool(answer))
+
+        return self._request.has_on_epoch and any(self._peers.together(ask)[1])
+
+    def _save_is_due(self) -> bool:
+        every = self._request.checkpoint_every
+        return every is not None and self._position.steps % every == 0
+
+    def _save(self) -> None:
+        if not self._request.saves:
+            return
+        checkpoints, scale = self._own.checkpoints, self._step.scale.state
+        self._ledger.settle(None if scale is None else self._plain.run(scale).tolist())
+
+        def write() -> None:
+            if checkpoints is not None:
+                checkpoints.save(self._plain, self._step_number(), self._position)
+
+        self._peers.on_leader(write)
+        self._unsaved = False
+
+    def _step_number(self) -> int:
+        global_step = self._step.options.global_step
+        return self._position.steps if global_step is None else int(self._plain.run(global_step))
+
+    def _until_end(self) -> float:
+        limit = self._request.max_steps
+        if self._should_stop():
+            return 0
+        return math.inf if limit is None else max(limit - self._position.steps, 0)
+
+    def _until_pause(self) -> float:
+        every = self._request.checkpoint_every
+        to_save = math.inf if every is None else every - self._position.steps % every
+        return min(self._until_end(), to_save)
+
+    def _feed_dict(self) -> Any:
+        feed_dict, position = self._own.feed_dict, self._position
+        return feed_dict(position.steps) if callable(feed_dict) else feed_dict
+
+    def _open_bar(self) -> Any:
+        request, position = self._request, self._position
+        total = order.batch_count(self._schedule.batches, position.accumulate) * request.epochs
+        total = min(filter(None, [total, request.max_steps]), default=0)
+        wanted = False if self._peers.rank else self._own.progress
+        return reporting.progress_bar(wanted, total or None, position.steps)
+
+    def _clock(self) -> None:
+        seconds = self._history.seconds
+        counted = sum(seconds.values()) - seconds["other"]
+        seconds["other"] = max(time.perf_counter() - self._started - counted, 0.0)

@@ -1,0 +1,51 @@
+"""What a call of ``fit`` asks for, and how the ranks' requests become one."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, NamedTuple, Sequence
+
+from multigpu_tf._merging.peers import require_equal
+from multigpu_tf._run.checkpoints import Checkpoints
+from multigpu_tf._run.history import History
+from multigpu_tf._run.timeline import Timeline
+
+
+class Request(NamedTuple):
+    # These must be the same on all ranks.
+    epochs: int
+    max_steps: int | None
+    validates: bool
+    skip_nonfinite: bool
+    # Any rank's holds for all.
+    has_on_epoch: bool
+    obstacle: str | None  # why the loop cannot be used, and the way out
+    # Rank 0's hold for all.
+    saves: bool
+    traces: bool
+    checkpoint_every: int | None
+    resume: bool
+    seed: int
+
+
+class Own(NamedTuple):
+    """The arguments that stay with their rank. Only rank 0 has objects that write files."""
+
+    shuffle: bool
+    seed_given: bool
+    feed_dict: Any
+    on_epoch: Callable[[History], Any] | None
+    validation: Any
+    progress: bool | None
+    checkpoints: Checkpoints | None
+    log: Callable[[int, dict[str, float]], None] | None
+    timeline: Timeline
+
+
+def agree(requests: Sequence[Request]) -> Request:
+    require_equal(
+        "epochs, max_steps, use of validation or skip_nonfinite", [list(r[:4]) for r in requests]
+    )
+    return requests[0]._replace(
+        has_on_epoch=any(request.has_on_epoch for request in requests),
+        obstacle=next(filter(None, (request.obstacle for request in requests)), None),
+    )

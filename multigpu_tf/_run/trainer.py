@@ -1,0 +1,274 @@
+"""``Trainer``."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from typing import Any, Callable, Iterator, Mapping
+
+from multigpu_tf._checks import one_of, positive_number, whole_number
+from multigpu_tf._devices.names import Devices, resolve
+from multigpu_tf._devices.weights import VarList
+from multigpu_tf._feeds import order
+from multigpu_tf._feeds.schema import Schema
+from multigpu_tf._graph import compat
+from multigpu_tf._graph.compat import Session, tf
+from multigpu_tf._merging.peers import Member, peers_of
+from multigpu_tf._run import schedule
+from multigpu_tf._run.checkpoints import Checkpoints
+from multigpu_tf._run.evaluate import evaluate
+from multigpu_tf._run.fit import Fit, Memory
+from multigpu_tf._run.history import History
+from multigpu_tf._run.reporting import ScalarLog
+from multigpu_tf._run.request import Own, Request, agree
+from multigpu_tf._run.timeline import Timeline
+from multigpu_tf._step import objectives, scaling
+from multigpu_tf._step.apply import Options
+from multigpu_tf._step.program import Program
+from multigpu_tf._step.saving import Savers
+from multigpu_tf._towers import structure
+from multigpu_tf._towers.per_tower import PerTower
+from multigpu_tf._towers.replicate import TowerFunction
+from multigpu_tf._towers.towers import as_towers
+from multigpu_tf._variables.placement import VariableDevice, Variables
+from multigpu_tf._variables.reduce import METHODS
+
+
+class Trainer:
+    """Trains a tower function on N devices, to the weights that one device would reach.
+
+    The constructor builds every op but those of the default ``Saver``, so the graph may be
+    finalized after it. You create the session and initialize the variables.
+
+    Args:
+        tower_fn: as for ``Towers``. It is called twice per tower, for training and for evaluation,
+            with an unknown number of rows.
+        optimizer: a v1 optimizer for ``"loss"``, or a list of ``(loss, optimizer, var_list)``.
+            All gradients are computed before any is applied.
+        example: any batch. Only its columns, row shapes and dtypes count.
+        batch_size: the rows of one batch, over all towers and ranks.
+        devices: a count, a list of names, or None for the group's devices or every GPU.
+        feed: ``"staged"``, ``"resident"``, or ``"auto"``: resident for arrays of up to 512 MiB
+            that are not memory maps. On resident data many steps run in one ``Session.run``.
+        method: how gradients are added up; see ``average_gradients``.
+        jit: whether to compile the step with XLA. Measure it: it can also be slower.
+        dtypes: by column, a dtype to use in place of the example's.
+        variable_device: a name or a device function. By default variables live with tower 0.
+        var_list: the variables to train: a list, a scope name or a function that returns a list.
+        global_step: a variable to which each update adds one.
+        after_update: a function that builds and returns an op to follow each update.
+        clip_norm: the limit on the norm of each optimizer's merged gradient.
+        accumulate: the number of batches in one update.
+        loss_scale: a number or ``"dynamic"``, for half-precision models.
+        skip_nonfinite: whether to skip and count a step with NaN or infinity, and not raise.
+        group: a ``multigpu_tf.distributed`` group, whose ranks each pass their own rows.
+
+    Attributes:
+        towers: a ``Towers`` of the model in training mode, outside any loop.
+    """
+
+    def __init__(
+        self,
+        tower_fn: TowerFunction,
+        optimizer: Any,
+        example: Any,
+        batch_size: int,
+        devices: Devices = None,
+        *,
+        feed: str = "auto",
+        method: str = "auto",
+        jit: bool = False,
+        dtypes: Mapping[str, Any] | None = None,
+        variable_device: VariableDevice = None,
+        var_list: VarList = None,
+        global_step: Any = None,
+        after_update: Callable[[], Any] | None = None,
+        clip_norm: float | None = None,
+        accumulate: int = 1,
+        loss_scale: float | str | None = None,
+        skip_nonfinite: bool = False,
+        group: Member | None = None,
+    ) -> None:
+        compat.require_graph_mode("Trainer")
+        if after_update is not None and not callable(after_update):
+            raise TypeError("after_update must be a function that builds an op, not the op itself")
+        if global_step is not None and not hasattr(global_step, "assign_add"):
+            raise TypeError(f"global_step must be a variable, got {global_step!r}")
+        options = Options(
+            one_of("method", method, METHODS),
+            global_step,
+            after_update,
+            None if clip_norm is None else positive_number("clip_norm", clip_norm),
+            whole_number("accumulate", accumulate),
+            scaling.checked(loss_scale),
+        )
+        peers = peers_of(group)
+        variables = Variables(resolve(peers.devices(devices)), variable_device)
+        self._program = program = Program(
+            PerTower(tower_fn, variables, peers),
+            variables,
+            peers,
+            objectives.as_entries(optimizer, var_list),
+            Schema(example, dtypes),
+            whole_number("batch_size", batch_size),
+            one_of("feed", feed, ("auto", "staged", "resident")),
+            options,
+            jit,
+        )
+        step = program.step
+        self.towers = as_towers(step.replicas, variables.devices, step.shards.shares, peers)
+        self._skip_nonfinite = bool(skip_nonfinite)
+        self._fitting = threading.Lock()
+        self._memory = Memory(program)
+        self._savers = Savers(program.graph)
+        self._scalar_log: ScalarLog | None = None
+        self._logged_steps = 0
+
+    def fit(
+        self,
+        sess: Session,
+        data: Any,
+        epochs: int = 1,
+        *,
+        shuffle: bool = True,
+        seed: int | None = None,
+        feed_dict: Any = None,
+        max_steps: int | None = None,
+        on_epoch: Callable[[History], Any] | None = None,
+        validation: Any = None,
+        checkpoint_dir: Any = None,
+        checkpoint_every: int | None = None,
+        resume: bool = False,
+        saver: Any = None,
+        log_dir: Any = None,
+        timeline: Any = None,
+        progress: bool | None = None,
+    ) -> History:
+        """Trains on every row of ``data``, ``epochs`` times.
+
+        Args:
+            sess: a ``Session`` or a ``MonitoredSession``.
+            data: a batch, or a stream: an iterable of batches, or a function that returns one for
+                each epoch.
+            epochs: passes over the data.
+            shuffle: whether to reshuffle the rows each epoch. Streams are never shuffled.
+            seed: with the epoch and the row count, it alone decides the order.
+            feed_dict: more values to feed, or a function of the number of updates so far.
+            max_steps: stop after this many updates, those before a resume included.
+            on_epoch: called with the history after each whole epoch; True stops the run.
+            validation: data to evaluate after each epoch, for the ``"val_..."`` entries.
+            checkpoint_dir: where to save, at the end and every ``checkpoint_every`` updates.
+            checkpoint_every: updates between checkpoints.
+            resume: go on from the newest checkpoint in ``checkpoint_dir``, if there is one.
+            saver: a ``Saver``; its ``max_to_keep`` holds across restarts.
+            log_dir: where to write each epoch's values for TensorBoard.
+            timeline: the path for a Chrome trace of one warmed-up step.
+            progress: whether to show a bar; by default only on a terminal.
+
+        Returns:
+            A dict of one value per epoch, with the attributes ``steps``, ``skipped``,
+            ``examples``, ``examples_per_second`` and ``seconds``.
+
+        Raises:
+            ValueError: the data, a device or the checkpoint does not fit.
+            FloatingPointError: a loss or gradient is not finite. The variables are as the last
+                good step left them.
+            OSError: a checkpoint could not be written. Earlier ones are intact.
+        """
+        program, peers = self._program, self._program.peers
+        epochs = whole_number("epochs", epochs, 0)
+        seed = None if seed is None else whole_number("seed", seed, 0)
+        max_steps = None if max_steps is None else whole_number("max_steps", max_steps, 0)
+        if checkpoint_every is not None:
+            checkpoint_every = whole_number("checkpoint_every", checkpoint_every)
+        if on_epoch is not None and not callable(on_epoch):
+            raise TypeError(f"on_epoch must be a function, got {on_epoch!r}")
+
+        def prepare() -> Own:
+            program.supply.attach(sess)
+            checkpoints, log, trace = None, None, None
+            if peers.rank == 0:
+                if checkpoint_dir is not None:
+                    savers = [saver] if saver else self._savers.current()
+                    checkpoints = Checkpoints(os.fspath(checkpoint_dir), savers[0])
+                elif resume or checkpoint_every or saver is not None:
+                    raise ValueError("resume, checkpoint_every and saver need a checkpoint_dir")
+                log = None if log_dir is None else self._open_log(os.fspath(log_dir))
+                trace = None if timeline is None else os.fspath(timeline)
+            return Own(
+                bool(shuffle),
+                seed is not None,
+                feed_dict,
+                on_epoch,
+                validation,
+                progress,
+                checkpoints,
+                log,
+                Timeline(program.graph, trace),
+            )
+
+        def describe(own: Own) -> Request:
+            return Request(
+                epochs=epochs,
+                max_steps=max_steps,
+                validates=validation is not None,
+                skip_nonfinite=self._skip_nonfinite,
+                has_on_epoch=on_epoch is not None,
+                obstacle=self._obstacle(sess, feed_dict),
+                saves=own.checkpoints is not None,
+                traces=own.timeline.is_on,
+                checkpoint_every=checkpoint_every,
+                resume=bool(resume),
+                seed=order.choose_seed(seed),
+            )
+
+        with self._one_fit_at_a_time(), peers.watching():
+            own, requests = peers.together(prepare, describe)
+            request = agree(requests)
+            own.timeline.is_on = request.traces
+            history = Fit(program, self._memory, sess, data, request, own).run()
+        if log_dir is not None and not resume:
+            self._logged_steps += history.steps
+        return history
+
+    def evaluate(self, sess: Session, data: Any, feed_dict: Any = None) -> dict[str, Any]:
+        """The merged outputs over all rows of ``data``, with ``is_training()`` False.
+
+        Per-row outputs come in row order. In a group they cover this rank's rows, and all others
+        cover every rank's. No variable changes.
+        """
+        program = self._program
+        with program.peers.watching():
+            plan = schedule.agree_on(program.evaluation_supply, program.peers, data, 1)
+            results = evaluate(program, sess, plan, list(program.evaluation.local), feed_dict)
+        return structure.fill(program.evaluation.layout, results)
+
+    @contextlib.contextmanager
+    def _one_fit_at_a_time(self) -> Iterator[None]:
+        if not self._fitting.acquire(blocking=False):
+            raise RuntimeError("this Trainer is already in a call of fit")
+        try:
+            yield
+        finally:
+            self._fitting.release()
+
+    def _obstacle(self, sess: Session, feed_dict: Any) -> str | None:
+        if callable(feed_dict):
+            return "feed_dict is a function. Pass a dict"
+        if compat.plain_session(sess) is not sess:
+            return "a MonitoredSession's hooks must see every step. Pass a plain Session"
+        fed = self._program.step.fed_inside(feed_dict)
+        if fed is not None:
+            return f"feed_dict holds {fed!r}, which each step computes anew. Feed a placeholder"
+        return self._program.obstacle
+
+    def _open_log(self, directory: str) -> Callable[[int, dict[str, float]], None]:
+        log = self._scalar_log
+        if log is None or log.directory != directory or not tf.io.gfile.exists(log.path):
+            log = self._scalar_log = ScalarLog(directory)
+            self._logged_steps = 0
+        # Without a global step, later fits go on from where the last one's curve ended.
+        offset = self._logged_steps if self._program.step.options.global_step is None else 0
+        add = log.add
+        return lambda step, scalars: add(step + offset, scalars)

@@ -1,0 +1,1 @@
+"""The graph of a training step. Nothing here runs a session."""

@@ -1,0 +1,164 @@
+"""One training step: rows in, a checked update and a record out."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, Mapping, Sequence
+
+from multigpu_tf._feeds.shards import Shards
+from multigpu_tf._graph import copying, noise, roles, walk
+from multigpu_tf._graph.compat import Operation, Tensor, tf
+from multigpu_tf._graph.roles import Role
+from multigpu_tf._merging.peers import Peers
+from multigpu_tf._step import clipping, guard, records
+from multigpu_tf._step.accumulate import Accumulator, OneBatch
+from multigpu_tf._step.apply import Application, Options, Pending
+from multigpu_tf._step.objectives import Entry, Objective
+from multigpu_tf._step.scaling import DynamicScale, FixedScale
+from multigpu_tf._towers.model import Model
+from multigpu_tf._variables.placement import Variables
+from multigpu_tf._variables.slices import Partial, values_of
+
+
+class Step:
+    """Built once, for any number of rows. The loop and the compiled step are copies of it.
+
+    Attributes:
+        record: runs the step, and reports on it; see ``records``.
+        batch_number: to be fed if ``is_keyed``, as it decides the seeded noise.
+        unkeyed_noise: seeded random ops whose numbers would differ between copies.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        shards: Shards,
+        entries: Sequence[Entry],
+        options: Options,
+        variables: Variables,
+        peers: Peers,
+    ) -> None:
+        self.shards, self.options = shards, options
+        with walk.recording_ops() as ops:
+            self.replicas = model.build(shards, training=True)
+            self.scalars = records.scalars(self.replicas.local)
+            self.objectives = [entry.resolve(self.replicas) for entry in entries]
+            self.losses = [name for objective in self.objectives for name in objective.losses]
+            with tf.device(variables.home):
+                with roles.building(Role.INPUT):
+                    is_dynamic = options.loss_scale == "dynamic"
+                    self.scale = DynamicScale() if is_dynamic else FixedScale(options.loss_scale)
+                    self.accumulator = Accumulator() if options.accumulate > 1 else OneBatch()
+                    self.batch_number = tf.placeholder_with_default(0, [], "batch_number")
+                self._build(variables, peers)
+        with walk.recording_ops() as later:
+            variables.deliver(self.replicas.ops, self.record)
+            needed = walk.ancestors([self.record])
+            seeded = noise.seeded(needed)
+            self.unkeyed_noise = noise.key_by_batch(seeded, set(ops), self.batch_number)
+        self.is_keyed = len(seeded) > len(self.unkeyed_noise)
+        self.written = walk.written_by_any(needed)
+        self._inputs = [*shards.tensors(), self.batch_number, self.accumulator.closes]
+        self._ops = copying.varying([self.record, self.good], self._inputs, {*ops, *later})
+        self._warn_of_idle_counters(needed)
+
+    def _build(self, variables: Variables, peers: Peers) -> None:
+        replicas, options = self.replicas, self.options
+        by_objective = [
+            replicas.gradient(
+                losses,
+                trained,
+                optimizer.differentiator,
+                options.method,
+                self.scale.factor,
+                options.accumulate > 1,
+            )
+            for losses, optimizer, trained in self.objectives
+        ]
+        partials: Sequence[Partial] = [partial for parts in by_objective for partial in parts]
+        with roles.building(Role.UPDATE):
+            loss = clipping.add_scalars([replicas.local[name].value for name in self.losses])
+            measured = records.measurements(replicas.local)
+            gradients = [values_of(g) for each in partials for g in each.gradients if g is not None]
+            model_ops = [op for ops in replicas.ops for op in ops]
+            writes = guard.ModelWrites(model_ops, replicas.update_op, [*measured, *gradients])
+
+            partials, loss = self.accumulator.add(partials, loss, measured)
+            with self.accumulator.closing():
+                partials = self.accumulator.means(partials)
+                with roles.building(Role.REDUCTION):
+                    partials, (loss,) = peers.merge_gradients(partials, [loss])
+                remaining = iter(partials)
+                pending = [
+                    self._unscaled(objective, [next(remaining) for _ in parts], variables)
+                    for objective, parts in zip(self.objectives, by_objective)
+                ]
+                half_square = clipping.add_scalars([each.half_square for each in pending])
+                good = tf.is_finite(half_square) & tf.is_finite(loss)
+                verdict = guard.Fork(
+                    good, records.pack([half_square, loss, self.scale.reported(loss), *measured])
+                )
+
+            updates = [replicas.update_op] if replicas.update_op.control_inputs else []
+            written = walk.written_by_any(
+                walk.ancestors([*updates, *measured], set(model_ops).__contains__)
+            )
+            application = Application(pending, options, written)
+            writes.start_after([verdict.yes.op])
+            applied = guard.after(
+                [application.start_after([verdict.yes.op, *updates])], verdict.yes
+            )
+            with tf.control_dependencies([verdict.no]):
+                skipped = application.retreat(guard.after(writes.undo(), verdict.no), loss)
+            record = self.scale.adjusted(guard.either(skipped, applied), good, loss)
+            self.record, self.good = self.accumulator.finish(record, good)
+        self.handles_overflow = application.handles_overflow
+
+    def _unscaled(
+        self, objective: Objective, partials: list[Partial], variables: Variables
+    ) -> Pending:
+        gradients = partials[0].gradients
+        if len(partials) > 1:
+            gradients = variables.add_up(
+                [p.gradients for p in partials], objective.variables, "add_n"
+            )
+        if all(gradient is None for gradient in gradients):
+            raise ValueError(
+                f"the loss {objective.losses} has no gradient for any of the variables "
+                f"{[variable.op.name for variable in objective.variables]}"
+            )
+        gradients = self.scale.unscaled(gradients)
+        return Pending(objective, gradients, clipping.half_squared_norm(gradients))
+
+    def _warn_of_idle_counters(self, needed: set[Operation]) -> None:
+        """Warns of a schedule whose step nothing advances."""
+        counters = tf.get_collection(tf.GraphKeys.GLOBAL_STEP)
+        if self.options.global_step is None:
+            counters += [v for v in tf.global_variables() if v.dtype.is_integer and v.shape == []]
+        idle = needed.intersection(counter.op for counter in counters) - self.written
+        if idle:
+            idle -= walk.written_by_any(
+                op for op in tf.get_default_graph().get_operations() if "AssignAdd" in op.type
+            )
+        for name in sorted(op.name for op in idle):
+            warnings.warn(
+                f"Training reads the counter {name!r}, but nothing advances it, so a schedule on "
+                "it stands still. Pass it to Trainer as global_step=.",
+                stacklevel=5,
+            )
+
+    def copy(
+        self, shards: Shards, batch_number: Tensor, closes: Tensor, *, full_batch: bool
+    ) -> tuple[Tensor, Tensor]:
+        """The record of the same step on other inputs, and whether that step was finite."""
+        given = zip(self._inputs, [*shards.tensors(), batch_number, closes])
+        copy = copying.Copy(self._ops, given, full_batch=full_batch)
+        return copy[self.record], copy[self.good]
+
+    def fed_inside(self, feed_dict: Mapping[Any, Any] | None) -> str | None:
+        """The name of a fed tensor that a copy would compute itself, if there is one."""
+        for key in tf.nest.flatten(list(feed_dict or ()), expand_composites=True):
+            op = self.record.graph.as_graph_element(key, allow_operation=False).op
+            if op in self._ops or walk.is_state(op):
+                return op.name
+        return None

@@ -1,0 +1,143 @@
+"""The model as one call of the tower function for each shard."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, Sequence
+
+from multigpu_tf._feeds.shards import Shards
+from multigpu_tf._graph import roles
+from multigpu_tf._graph.compat import Tensor, Variable, tf
+from multigpu_tf._merging.outputs import merge
+from multigpu_tf._merging.peers import Peers
+from multigpu_tf._merging.rules import MEAN, ROWS, SUM
+from multigpu_tf._towers import differentiate, sharing, structure
+from multigpu_tf._towers.context import Tower
+from multigpu_tf._towers.model import Model, Replicas
+from multigpu_tf._towers.replicate import Replicator, TowerFunction
+from multigpu_tf._towers.statistics import join_sums
+from multigpu_tf._variables.placement import Variables
+from multigpu_tf._variables.slices import Partial, as_dtype
+
+
+class PerTower(Model):
+    def __init__(self, tower_fn: TowerFunction, variables: Variables, peers: Peers) -> None:
+        self._replicator = Replicator(tower_fn, variables)
+        self._variables = variables
+        self._peers = peers
+
+    def build(self, shards: Shards, training: bool) -> Replicas:
+        is_first = self._replicator.calls == 0
+        towers: list[Tower] = []
+        for device, share, shard in zip(self._variables.devices, shards.shares, shards.columns):
+            tower = Tower(len(towers), device, share, training)
+            self._replicator.call(tower, shard, self._peers.rank)
+            if not isinstance(tower.outputs, Mapping):
+                tower.outputs = {"loss": tower.outputs}
+            towers.append(tower)
+        sharing.update_once(towers)
+        with roles.building(roles.Role.REDUCTION):
+            replicas = _TowerReplicas(towers, shards, self._variables, self._peers)
+        if is_first and training:
+            sharing.warn_of_stray_writes(towers, replicas.local)
+        return replicas
+
+
+class _TowerReplicas(Replicas):
+    def __init__(
+        self, towers: list[Tower], shards: Shards, variables: Variables, peers: Peers
+    ) -> None:
+        self._towers, self._rows, self._variables, self._peers = (
+            towers,
+            shards.rows,
+            variables,
+            peers,
+        )
+        self.ops = [tower.ops for tower in towers]
+        self.layout = structure.map_leaves(lambda *_: None, towers[0].outputs)
+        by_tower = [structure.leaves(tower.outputs) for tower in towers]
+        for index, outputs in enumerate(by_tower):
+            if set(outputs) != set(by_tower[0]):
+                raise ValueError(
+                    f"tower {index} returns {sorted(outputs)}, but tower 0 {sorted(by_tower[0])}"
+                )
+        self.local = {
+            name: merge(name, [outputs[name] for outputs in by_tower], towers, shards.rows)
+            for name in by_tower[0]
+        }
+        self._row_share = peers.row_share(shards.rows, shards.full_batch)
+        described = [
+            (name, output.rule.name, output.value.dtype.name, str(output.value.shape))
+            for name, output in sorted(self.local.items())
+            if output.rule is not ROWS
+        ]
+        sums = [("batch_mean", str(stand_in.shape)) for stand_in in towers[0].sums]
+        peers.require_same("models' outputs", [*described, *sums])
+        self.outputs = peers.merge_outputs(self.local)
+        join_sums(towers, peers)
+        with tf.device(variables.home):
+            self.update_op = tf.group(towers[0].updates, name="update_ops")
+
+    def gradient(
+        self,
+        losses: Sequence[str],
+        variables: list[Variable],
+        optimizer: Any,
+        method: str,
+        scale: float | Tensor | None = None,
+        accumulating: bool = False,
+    ) -> list[Partial]:
+        by_weight: dict[str | None, list[str]] = {}
+        for name in losses:
+            by_weight.setdefault(self._weight_class(name, variables), []).append(name)
+        if accumulating and None in by_weight:
+            raise ValueError(
+                "accumulate needs a loss that is a sum, or a mean whose weights do not depend on "
+                f"the variables; {by_weight[None][0]!r} is neither. tf.stop_gradient makes a "
+                "weight fixed."
+            )
+        if not accumulating and len(by_weight) > 1:
+            by_weight = {None: list(losses)}
+        partials = []
+        for kind, names in by_weight.items():
+            # Usually a rank differentiates its own mean, and one collective does the rest.
+            # Otherwise the backward pass starts from the loss over all ranks.
+            is_coupled = differentiate.is_coupled(self._towers, [self.local[n] for n in names])
+            is_local = kind is not None and not is_coupled
+            merged = [(self.local if is_local else self.outputs)[name] for name in names]
+            weight = merged[0].weight if is_local or accumulating else None
+            # Where it can, a weight enters with the backward pass, which saves scaling gradients.
+            factor: float | Tensor = 1
+            is_weighted = False
+            if not is_local and weight is not None:
+                # Every rank reports the whole weight, so the parts would be averaged, not added.
+                factor = self._peers.size
+            elif is_local and kind == "rows" and self._row_share is not None and not accumulating:
+                factor, is_weighted = self._row_share, tf.is_tensor(self._row_share)
+                weight = factor if is_weighted else None
+            seed = _product(scale, factor)
+            if is_coupled:
+                by_tower = differentiate.jointly(self._towers, merged, variables, optimizer, seed)
+            else:
+                by_tower = differentiate.by_tower(
+                    self._towers, merged, variables, optimizer, seed, is_local
+                )
+            gradients = self._variables.add_up(by_tower, variables, method)
+            with roles.building(roles.Role.REDUCTION), tf.device(self._variables.home):
+                partial = Partial(gradients, variables, weight, is_weighted)
+                partials.append(self._peers.without_filler(partial, self._rows))
+        return partials
+
+    def _weight_class(self, name: str, variables: Sequence[Variable]) -> str | None:
+        """Losses of one class have one weight. None if the loss has no fixed weight at all."""
+        loss = self.local[name]
+        if loss.rule is SUM:
+            return "sum"
+        if loss.rule is not MEAN or differentiate.has_trainable_weight(loss, variables):
+            return None
+        return f"Mean {name}" if loss.weight_parts else "rows"
+
+
+def _product(scale: float | Tensor | None, factor: float | Tensor) -> float | Tensor | None:
+    if not tf.is_tensor(factor) and factor == 1:
+        return scale
+    return factor if scale is None else as_dtype(scale, tf.float64) * factor

@@ -1,1 +1,0 @@
-"""Towers, a feed and optimizers, joined into ``Trainer``."""

@@ -1,0 +1,1 @@
+"""Where variables live, and how their gradients are added up."""

@@ -1,0 +1,42 @@
+"""Where variables live, how they reach the towers, and where their gradients are added up."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, ContextManager, Optional, Sequence, Union
+
+from multigpu_tf._graph import roles
+from multigpu_tf._graph.compat import Operation, Tensor, Variable, tf
+from multigpu_tf._variables import crossings
+from multigpu_tf._variables.reduce import sum_gradients
+from multigpu_tf._variables.slices import Gradient
+
+VariableDevice = Optional[Union[str, Callable[[Operation], str]]]
+
+
+class Variables:
+    """Keeps variables on the first device, or where ``variable_device`` says."""
+
+    def __init__(self, devices: Sequence[str], variable_device: VariableDevice = None) -> None:
+        self.devices = list(devices)
+        # Where the values that belong to no variable are merged.
+        self.home = devices[0]
+        self._variable_device = variable_device
+
+    def creating(self) -> ContextManager[Any]:
+        """The scope in which a tower creates a variable."""
+        return tf.get_default_graph().device(self._variable_device or "")
+
+    def add_up(
+        self, by_tower: Sequence[Sequence[Gradient]], variables: Sequence[Variable], method: str
+    ) -> list[Gradient]:
+        """Each variable's gradient, summed over the towers on the device that will apply it."""
+        with roles.building(roles.Role.REDUCTION), tf.device(self.home):
+            return sum_gradients(list(zip(*by_tower)), variables, method)
+
+    def deliver(self, by_tower: Sequence[Sequence[Operation]], result: Tensor) -> None:
+        """Routes the variables to the towers' ops. Call it once the gradients are built."""
+        crossings.bundle_variables(list(zip(self.devices, by_tower)), result)
+
+    def describe(self, variables: Sequence[Variable]) -> str:
+        homes = ", ".join(sorted({v.device or "a device that TensorFlow picks" for v in variables}))
+        return f"variables on {homes}" + (", as asked" if self._variable_device else "")

@@ -1,0 +1,128 @@
+"""What ``Towers`` and ``Trainer`` need of a group of several ranks."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Callable, ContextManager, Iterator, Mapping, NamedTuple, Sequence, TypeVar
+
+from multigpu_tf._batches import Batch, shard_sizes
+from multigpu_tf._devices.names import host_of
+from multigpu_tf._devices.weights import get_weights, set_weights
+from multigpu_tf._graph.compat import Session, Tensor, Variable, tf
+from multigpu_tf._merging.outputs import Merged
+from multigpu_tf._merging.peers import Peers
+from multigpu_tf._variables.slices import Partial
+from multigpu_tf.distributed import _sums
+
+T = TypeVar("T")
+
+
+class Operations(NamedTuple):
+    """The group's operations that everything here is made of."""
+
+    gather: Callable[[Any], list[Any]]
+    all_sum: _sums.AllSum
+    watching: Callable[[], ContextManager[None]]
+    broadcast_variables: Callable[[Session], None]
+
+
+class GroupPeers(Peers):
+    may_lack_rows = True
+
+    def __init__(self, rank: int, size: int, devices: list[str], operations: Operations) -> None:
+        super().__init__(devices)
+        self.rank, self.size = rank, size
+        self._host = host_of(devices[0])
+        self._group = operations
+
+    def share(self, batch_size: int) -> int:
+        if batch_size < self.size:
+            raise ValueError(f"batch_size={batch_size} leaves some of {self.size} ranks no row")
+        return shard_sizes(batch_size, self.size)[self.rank]
+
+    def gather(self, value: T) -> list[T]:
+        return self._group.gather(value)
+
+    def watching(self) -> ContextManager[None]:
+        return self._group.watching()
+
+    def together(
+        self, work: Callable[[], T], report: Callable[[T], Any] = lambda result: result
+    ) -> tuple[T, list[Any]]:
+        try:
+            result = work()
+        except Exception as error:
+            self.gather((None, _portable(error)))
+            raise
+        outcomes: list[tuple[Any, Any]] = self.gather((report(result), None))
+        for rank, (_, failure) in enumerate(outcomes):
+            if failure is not None:
+                kind, message = failure
+                raise kind(f"rank {rank} failed: {message}")
+        return result, [reported for reported, _ in outcomes]
+
+    def until_agreed(self, own: T, agreed: T) -> T:
+        return agreed
+
+    def in_step(self, batches: Iterator[Batch], empty: Batch) -> Iterator[Batch]:
+        while True:
+            batch, going = self.together(lambda: next(batches, None), lambda it: it is not None)
+            if not any(going):
+                return
+            yield empty if batch is None else batch
+
+    def copy_variables(self, sess: Session, variables: Sequence[Variable], is_source: bool) -> None:
+        if variables:
+            offers = self.gather(get_weights(sess, variables) if is_source else None)
+            set_weights(sess, next(filter(None, offers), {}))
+
+    def variable_copier(self) -> Callable[[Session], None]:
+        # Equal fingerprints show that there is nothing to copy.
+        with tf.name_scope("mg_fingerprints"), tf.device(self._host):
+            fingerprints = {
+                variable.op.name: tf.fingerprint(tf.reshape(variable, [1, -1]))
+                for variable in tf.global_variables()
+            }
+
+        def copy(sess: Session) -> None:
+            mine = None
+            if len(fingerprints) == len(sess.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)):
+                with contextlib.suppress(tf.errors.OpError):  # only rank 0's need to be initialized
+                    mine = {name: mark.tobytes() for name, mark in sess.run(fingerprints).items()}
+            if any(theirs is None or theirs != mine for theirs in self.gather(mine)):
+                self._group.broadcast_variables(sess)
+
+        return copy
+
+    def batch_sum(self, local: Tensor) -> Tensor:
+        return _sums.differentiable_sum(self._group.all_sum, local)
+
+    def merge_outputs(self, outputs: Mapping[str, Merged]) -> Mapping[str, Merged]:
+        with tf.device(self._host):
+            return _sums.merge_outputs(self._group.all_sum, self.rank, self.size, outputs)
+
+    def row_share(self, rows: float | Tensor, full_batch: int | None) -> float | Tensor | None:
+        counts = self.gather(None if tf.is_tensor(rows) else rows)
+        total = full_batch if None in counts else sum(filter(None, counts))
+        return None if total is None else rows / total
+
+    def without_filler(self, partial: Partial, rows: float | Tensor) -> Partial:
+        if not tf.is_tensor(rows):
+            return partial
+        live = rows > 0
+        return partial._replace(
+            gradients=[_sums.nothing_unless(live, g) for g in partial.gradients]
+        )
+
+    def merge_gradients(
+        self, partials: Sequence[Partial], extras: Sequence[Tensor] = ()
+    ) -> tuple[Sequence[Partial], Sequence[Tensor]]:
+        kinds = _sums.agree_on_kinds(self.gather, partials)
+        with tf.device(self._host):
+            return _sums.merge_gradients(self._group.all_sum, kinds, partials, extras)
+
+
+def _portable(error: Exception) -> tuple[type[Exception], str]:
+    """A built-in exception type and a message, which any rank can unpickle and raise."""
+    kind = next((k for k in (ValueError, TypeError, OSError) if isinstance(error, k)), RuntimeError)
+    return kind, f"{type(error).__name__}: {error}"
