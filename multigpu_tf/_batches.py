@@ -10,32 +10,9 @@ from typing import Any, Dict, Iterable, Mapping, Sequence
 import numpy as np
 
 from multigpu_tf._checks import whole_number
+from multigpu_tf._columns import as_array, column_names, read_column
 
 Batch = Dict[str, np.ndarray]
-
-
-def column_names(data: Any) -> list[Any] | None:
-    """The columns of a dict, frame, ``.npz`` file or record array; None for anything else."""
-    if isinstance(data, np.ndarray):
-        return list(data.dtype.names) if data.dtype.names else None
-    return list(data.keys()) if hasattr(data, "keys") else None
-
-
-def read_column(data: Any, name: Any) -> np.ndarray:
-    """One column as an array, without a copy where it already is one."""
-    try:
-        column = np.asarray(data[name])
-        if column.dtype == object and column.ndim == 1 and len(column):
-            # Frames keep vectors, and numbers of mixed origin, as one object per cell.
-            if isinstance(column[0], (list, tuple, np.ndarray)):
-                column = np.stack([np.asarray(cell) for cell in column])
-            elif not isinstance(column[0], (str, bytes)):
-                column = np.array(column.tolist())
-    except ValueError as error:
-        raise ValueError(f"column {name!r} cannot be read as one array: {error}") from None
-    if column.ndim == 0:
-        raise ValueError(f"column {name!r} is a single value; it needs one entry per row")
-    return column
 
 
 def row_count(batch: Mapping[str, np.ndarray]) -> int:
@@ -135,7 +112,7 @@ def make_divisible_by(array_or_batch: Any, n: int) -> Any:
         return {
             name: make_divisible_by(column, n) for name, column in as_batch(array_or_batch).items()
         }
-    array = np.asarray(array_or_batch)
+    array = as_array("the array", array_or_batch)
     if array.ndim == 0:
         raise ValueError(f"make_divisible_by needs an array or a batch, got {array_or_batch!r}")
     return array[: len(array) - len(array) % n]
@@ -199,5 +176,7 @@ def to_sequences(
             sequences[name] = column[np.cumsum(seq_lens) - seq_lens]
         else:
             sequences[name] = np.zeros(real.shape + column.shape[1:], column.dtype)
+            if column.dtype == object and column.size:
+                sequences[name][...] = type(column.flat[0])()  # empty text
             sequences[name][real] = column
     return {**sequences, "seq_lens": seq_lens}

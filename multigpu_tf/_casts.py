@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
+from multigpu_tf._columns import LazyColumn
+
 _SCAN_BYTES = 1 << 22
 
 
-def check_cast(what: str, array: np.ndarray, dtype: np.dtype) -> None:
-    """Raises ``ValueError`` unless ``array`` fits ``dtype``. Reads a memory map piece by piece."""
+def check_cast(what: str, array: np.ndarray | LazyColumn, dtype: np.dtype) -> None:
+    """Raises ``ValueError`` unless ``array`` fits ``dtype``. Reads it piece by piece."""
     if array.dtype == dtype or not array.size:
         return
     is_text = array.dtype.kind in "OSU"
@@ -20,7 +22,7 @@ def check_cast(what: str, array: np.ndarray, dtype: np.dtype) -> None:
         return
     if array.dtype.kind == "c" and dtype.kind != "c":
         raise ValueError(f"{what} holds complex values, which do not fit {dtype}")
-    rows = np.atleast_1d(array)
+    rows = array if array.ndim else np.atleast_1d(np.asarray(array))
     step = max(1, _SCAN_BYTES // rows[:1].nbytes)
     for start in range(0, len(rows), step):
         piece = rows[start : start + step]

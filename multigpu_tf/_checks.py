@@ -7,9 +7,11 @@ import numbers
 from typing import Any, Sequence
 
 
-def whole_number(name: str, value: Any, minimum: int = 1) -> int:
+def whole_number(name: str, value: Any, minimum: int = 1, limit: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise ValueError(f"{name} must be a whole number of at least {minimum}, got {value!r}")
+    if int(value) > limit:
+        raise ValueError(f"{name} is {value}, which is above the limit of {limit}")
     return int(value)
 
 

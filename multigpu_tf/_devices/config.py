@@ -45,7 +45,7 @@ def session_config(devices: Devices = None, *, threads: int | None = None) -> An
         config.gpu_options.visible_device_list = ",".join(str(present.index(g)) for g in visible)
         config.device_count["GPU"] = compat.device_count("GPU")
     if threads is not None:
-        config.intra_op_parallelism_threads = whole_number("threads", threads)
+        config.intra_op_parallelism_threads = whole_number("threads", threads, 1, 4096)
     elif not any(map(is_gpu, names)) and cpus >= len(usable_cores()):
         config.intra_op_parallelism_threads = 1
     # Runs use the first pool. Feeds try the second for steps too short to gain from threads.

@@ -12,6 +12,7 @@ from multigpu_tf._graph import compat
 from multigpu_tf._graph.compat import Session, tf
 
 Devices = Optional[Union[int, Sequence[str]]]
+MOST_DEVICES = 256  # in one process
 
 
 def parse(device: str) -> Any:
@@ -53,7 +54,7 @@ def resolve(devices: Devices) -> list[str]:
     if devices is None:
         return [f"/gpu:{index}" for index in range(compat.device_count("GPU"))] or ["/cpu:0"]
     if isinstance(devices, numbers.Number):
-        count, gpus = whole_number("devices", devices), compat.device_count("GPU")
+        count, gpus = whole_number("devices", devices, 1, MOST_DEVICES), compat.device_count("GPU")
         if gpus == 0:
             warnings.warn(f"No GPU found: using {count} logical CPU device(s).", stacklevel=3)
         elif count > gpus:
@@ -64,8 +65,11 @@ def resolve(devices: Devices) -> list[str]:
     names = list(devices)
     if not names:
         raise ValueError("devices is empty; name at least one")
+    whole_number("the number of devices", len(names), 1, MOST_DEVICES)
     for name in names:
-        parse(name)
+        whole_number(
+            f"the count of devices up to {name!r}", parse(name).device_index + 1, 1, MOST_DEVICES
+        )
     return names
 
 

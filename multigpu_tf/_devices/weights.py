@@ -8,6 +8,7 @@ from typing import Any, Callable, Iterable, Mapping, Optional, Union
 import numpy as np
 
 from multigpu_tf._casts import cast_exactly
+from multigpu_tf._columns import as_array
 from multigpu_tf._graph.compat import Graph, Session, Variable, is_partitioned, plain_session, tf
 
 VarList = Optional[Union[str, Iterable[Any], Callable[[], Iterable[Any]]]]
@@ -79,7 +80,7 @@ def set_weights(sess: Session, weights: Mapping[str, Any]) -> None:
         variable = known.get(name[:-2] if name.endswith(":0") else name)
         if variable is None:
             raise ValueError(f"the graph has no variable {name!r}")
-        array, dtype = np.asarray(value), variable.dtype.base_dtype
+        array, dtype = as_array(f"variable {name!r}", value), variable.dtype.base_dtype
         if not variable.shape.is_compatible_with(array.shape):
             raise ValueError(f"variable {name!r} has shape {variable.shape}, got {array.shape}")
         if dtype != tf.string:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from typing import Any, Callable, Iterator, Mapping
+import threading
+from typing import Any, Callable, Generator, Iterator, Mapping
 
 from multigpu_tf._checks import whole_number
 from multigpu_tf._devices.names import Devices, resolve
@@ -34,6 +35,7 @@ class Feed:
         self.batch_size = whole_number("batch_size", batch_size)
         self.devices = resolve(devices)
         self._supply = self._kind(Schema(example, dtypes), self.batch_size, self.devices)
+        self._stepping = threading.RLock()
 
     def steps(
         self,
@@ -67,8 +69,19 @@ class Feed:
         epochs = whole_number("epochs", epochs, 0)
         source = self._supply.source(data, epochs)
         seed = order.choose_seed(seed)
-        self._supply.attach(sess)
-        return self._steps(sess, fetches, source, epochs, shuffle, seed, feed_dict)
+        with self._stepping:
+            self._supply.attach(sess)
+        return self._in_turn(self._steps(sess, fetches, source, epochs, shuffle, seed, feed_dict))
+
+    def _in_turn(self, steps: Generator[Any, None, None]) -> Iterator[Any]:
+        """Lets a run on another thread start only between two of this run's steps."""
+        with contextlib.closing(steps):
+            while True:
+                with self._stepping:
+                    result = next(steps, steps)
+                if result is steps:
+                    return
+                yield result
 
     def _steps(
         self,
@@ -79,7 +92,7 @@ class Feed:
         shuffle: bool,
         seed: int,
         feed_dict: Any,
-    ) -> Iterator[Any]:
+    ) -> Generator[Any, None, None]:
         indices = itertools.count()
         should_stop = getattr(sess, "should_stop", lambda: False)
         with self._supply.running(sess, source) as claim:
@@ -112,7 +125,7 @@ class Feed:
 class StagedFeed(Feed):
     """Feeds towers through a ``StagingArea``: the next batch travels while this one computes.
 
-    Memory use is a few batches, so the data may be a memory map or a stream.
+    Memory use is a few batches, so the data may be a memory map, a lazy array or a stream.
 
     Args:
         example: any batch. Only its columns, row shapes and dtypes count.

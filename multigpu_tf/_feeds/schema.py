@@ -6,8 +6,9 @@ from typing import Any, Mapping
 
 import numpy as np
 
-from multigpu_tf._batches import Batch, column_names, read_column, row_count
+from multigpu_tf._batches import Batch, row_count
 from multigpu_tf._casts import check_cast
+from multigpu_tf._columns import LazyColumn, column_names, read_column
 from multigpu_tf._graph.compat import tf
 
 _ALIGNMENT = 64
@@ -33,13 +34,13 @@ class Schema:
         # One plausible row, for a tower that must run although its process has no rows left.
         self.filler: Batch = {}
         for name in names:
-            column = read_column(example, name)
+            column = read_column(example, name, lazily=True)[:1]
             self.shapes[name] = column.shape[1:]
             self.dtypes[name] = dtype = _numpy_dtype(name, dtypes.get(name, column.dtype))
             row = np.full((1, *column.shape[1:]), b"" if dtype.kind == "O" else 0, dtype)
             if len(column) and np.can_cast(column.dtype, dtype, "same_kind"):
                 with np.errstate(all="ignore"):
-                    row[...] = column[:1]
+                    row[...] = column
             self.filler[name] = row
         self.row_bytes = sum(row.nbytes for row in self.filler.values())
 
@@ -53,7 +54,7 @@ class Schema:
     def no_rows(self) -> Batch:
         return {name: row[:0] for name, row in self.filler.items()}
 
-    def check(self, data: Any, allow_empty: bool = False) -> Batch:
+    def check(self, data: Any, allow_empty: bool = False, lazily: bool = False) -> Batch:
         """The example's columns of ``data``, checked but neither cast nor copied."""
         names = column_names(data)
         if names is None:
@@ -61,7 +62,7 @@ class Schema:
         for name in self.shapes:
             if name not in names:
                 raise ValueError(f"column {name!r} is missing; the data has {names}")
-        batch = {name: read_column(data, name) for name in self.shapes}
+        batch = {name: read_column(data, name, lazily) for name in self.shapes}
         if row_count(batch) == 0:
             if not allow_empty:
                 raise ValueError(f"the data has no rows in its columns {list(batch)}")
@@ -73,15 +74,14 @@ class Schema:
                     f"but the example's are {self.shapes[name]}"
                 )
             check_cast(f"column {name!r}", column, self.dtypes[name])
-            if column.dtype.kind == "O" and not all(
-                isinstance(cell, (str, bytes)) for cell in column.flat
-            ):
+            is_cells = isinstance(column, np.ndarray) and column.dtype.kind == "O"
+            if is_cells and not all(isinstance(cell, (str, bytes)) for cell in column.flat):
                 raise ValueError(f"column {name!r} holds values that are neither numbers nor text")
         return batch
 
     def cast(self, batch: Batch) -> Batch:
         return {
-            name: column.astype(self.dtypes[name], order="C", copy=False)
+            name: column[:].astype(self.dtypes[name], order="C", copy=False)
             for name, column in batch.items()
         }
 
@@ -94,7 +94,11 @@ class Schema:
     def take(self, batch: Batch, rows: np.ndarray) -> Batch:
         taken = {}
         for name, column in batch.items():
-            if not column.flags.c_contiguous or column.dtype != self.dtypes[name]:
+            if (
+                isinstance(column, LazyColumn)
+                or not column.flags.c_contiguous
+                or column.dtype != self.dtypes[name]
+            ):
                 # `take` would copy such a column whole.
                 taken[name] = column[rows].astype(self.dtypes[name], order="C", copy=False)
             else:

@@ -2,22 +2,39 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import mmap
 from typing import Any, Iterable, Iterator, Union
 
 import numpy as np
 
-from multigpu_tf._batches import Batch, column_names, row_count
+from multigpu_tf._batches import Batch, row_count
+from multigpu_tf._columns import LazyColumn, column_names
 from multigpu_tf._feeds.schema import Schema
+from multigpu_tf._graph.compat import tf
+
+_SAMPLE_ROWS = 64
 
 
 class Arrays:
     def __init__(self, schema: Schema, data: Any, allow_empty: bool) -> None:
-        self.columns = schema.check(data, allow_empty)
+        self.columns = schema.check(data, allow_empty, lazily=True)
         self.rows = row_count(self.columns)
         self.bytes = self.rows * schema.row_bytes
-        self.on_disk = any(map(_is_mapped, self.columns.values()))
+        self.on_disk = any(map(_is_on_disk, self.columns.values()))
+        self._schema = schema
+
+    def digest(self) -> str:
+        """Tells other or reordered rows apart, by a sample of them."""
+        rows = np.linspace(0, self.rows - 1, min(self.rows, _SAMPLE_ROWS)).astype(np.int64)
+        digest, sample = hashlib.sha256(), self._schema.take(self.columns, rows)
+        for column in (sample[name] for name in sorted(sample, key=str)):
+            is_text = column.dtype == object
+            digest.update(
+                b"".join(map(tf.compat.as_bytes, column.flat)) if is_text else column.tobytes()
+            )
+        return digest.hexdigest()[:16]
 
 
 class Stream:
@@ -78,7 +95,7 @@ def as_source(schema: Schema, data: Any, epochs: int, allow_empty: bool = False)
     return Stream(schema, data, epochs, allow_empty)
 
 
-def _is_mapped(array: Any) -> bool:
+def _is_on_disk(array: Any) -> bool:
     while isinstance(array, np.ndarray):
         array = array.base
-    return isinstance(array, mmap.mmap)
+    return isinstance(array, (mmap.mmap, LazyColumn))

@@ -15,7 +15,7 @@ from multigpu_tf._feeds.shards import Shards, layout, layout_placeholder
 from multigpu_tf._feeds.sources import Arrays, Source
 from multigpu_tf._feeds.supply import Delivery, Supply
 from multigpu_tf._graph import compat
-from multigpu_tf._graph.compat import Tensor, tf
+from multigpu_tf._graph.compat import Session, Tensor, tf
 
 # A smaller batch is cut in less time than it takes to hand it between threads.
 _THREAD_BYTES = 128 << 10
@@ -80,6 +80,20 @@ class StagedSupply(Supply):
             except BaseException:
                 self._tidy(self._clear)
                 raise
+
+    def deliver_unstaged(
+        self, sess: Session, source: Source, items: Iterator[Any]
+    ) -> Iterator[Delivery]:
+        """Feeds the shards directly. That is slower, but shares nothing with a run in progress."""
+        tensors = [self._layout, *(t for shard in self.shards.columns for t in shard.values())]
+        for item in items:
+            cut = self._cut(
+                self.schema.take(source.columns, item) if isinstance(source, Arrays) else item
+            )
+            fed = dict(zip(tensors, [cut.layout, *cut.arrays]))
+            yield Delivery(
+                cut.rows, lambda it, more, fed=fed: sess.run(it, {**(more or {}), **fed})
+            )
 
     def _pipeline(self, cuts: Iterator[_Cut], ready: Any) -> Iterator[Delivery]:
         current = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import threading
 from typing import Any, Callable, Generator, Iterator, NamedTuple
 
 from multigpu_tf._devices import names as device_names
@@ -33,6 +34,7 @@ class Supply(abc.ABC):
         # For housekeeping, which must not trigger a MonitoredSession's hooks.
         self.quiet = Runner(None)
         self.claim: contextlib.ExitStack | None = None  # of the run in progress
+        self.in_use = threading.Lock()  # for callers that must not end each other's runs
         self._graph = tf.get_default_graph()
         host = device_names.host_of(devices[0])
         with tf.control_dependencies(None), roles.building(roles.Role.INPUT), tf.device(host):

@@ -92,6 +92,15 @@ def variable_behind(tensor: Tensor) -> Operation | None:
     return op if op.type in VARIABLE_OPS else None
 
 
+def users_of(variable: Operation) -> list[Operation]:
+    """The ops that take a variable's handle, its reference or an alias of that."""
+    users = list(variable.outputs[0].consumers())
+    for op in users:
+        if op.type in _PASSES_HANDLE:
+            users += [user for tensor in op.outputs for user in tensor.consumers()]
+    return users
+
+
 def inner_nodes(op: Operation) -> list[Any]:
     """The ``NodeDef`` of each op that ``op`` runs, if it calls functions."""
     return compat.function_nodes(op) if _CALLS.match(op.type) else []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
@@ -53,6 +54,7 @@ class First:
         self.value = value
 
 
+_UNJOINABLE = "output {!r} cannot be concatenated; pad it to one size. Its rows have the shapes"
 _RULES = {Mean: MEAN, Sum: SUM, Min: MIN, Max: MAX, First: FIRST}
 
 
@@ -84,6 +86,7 @@ class Merged(NamedTuple):
     parts: Sequence[Tensor]  # by tower, what `value` is made from
     weight: Any = None  # of a mean: how much `value` counts against another batch's
     weight_parts: Sequence[Tensor] = ()  # by tower, of a `Mean`
+    returned: Sequence[Sequence[Tensor]] = ()  # by tower, the value and any weight as given
 
 
 def merge(name: str, values: Sequence[Any], portions: Sequence[Portion], rows: Any) -> Merged:
@@ -101,28 +104,34 @@ def merge(name: str, values: Sequence[Any], portions: Sequence[Portion], rows: A
         return results
 
     own = on_each(lambda _, value: _tensor(name, value.value if rule else value), values)
+    returned = [
+        [t, v.weight] if rule is MEAN and tf.is_tensor(v.weight) else [t]
+        for t, v in zip(own, values)
+    ]
+    merged = functools.partial(Merged, returned=returned)
     with tf.device(portions[0].device):
         if rule is FIRST:
             value = FIRST.join(own)
-            return Merged(FIRST, value, own, [value])
+            return merged(FIRST, value, own, [value])
         if rule is None and own[0].shape.ndims != 0:
             _require_rank(name, own)
             parts = on_each(_real_rows, own)
             with tf.device(host_of(portions[0].device)):
-                return Merged(ROWS, ROWS.join(parts), own, parts)
+                with tf.control_dependencies(_shape_checks(name, parts)):
+                    return merged(ROWS, ROWS.join(parts), own, parts)
         if own[0].dtype == tf.string:
             raise ValueError(f"output {name!r} is text, which has no mean; wrap it in First")
         if rule is None:
             parts = on_each(_weighted, own)
-            return Merged(MEAN, MEAN.join(parts), own, parts, rows)
+            return merged(MEAN, MEAN.join(parts), own, parts, rows)
         if rule is MEAN:
             sums, weights, means = zip(*on_each(_mean_parts, own, values))
             weight = MEAN.join(weights)
             value = tf.math.divide_no_nan(MEAN.join(sums), weight)
-            return Merged(MEAN, value, means, sums, weight, weights)
+            return merged(MEAN, value, means, sums, weight, weights)
         own = on_each(lambda _, t, v: rule.reduce(_number(t), _axes(v.axis)), own, values)
         parts = on_each(lambda p, t: tf.identity(p.if_live(t, rule.neutral(t.dtype))), own)
-        return Merged(rule, rule.join(parts), own, parts)
+        return merged(rule, rule.join(parts), own, parts)
 
 
 def _axes(axis: Any) -> Tensor | None:
@@ -172,6 +181,21 @@ def _require_rank(name: str, tensors: Sequence[Tensor]) -> None:
             f"output {name!r} has an unknown rank, so it is not clear whether to average or to "
             "concatenate it. Call set_shape on it, or wrap it in Mean, Sum, Min, Max or First."
         )
+
+
+def require_joinable(name: str, shapes: Sequence[Any]) -> None:
+    rows = [tf.TensorShape(shape)[1:] for shape in shapes]
+    if not all(rows[0].is_compatible_with(other) for other in rows):
+        raise ValueError(f"{_UNJOINABLE.format(name)} {', '.join(map(str, rows))}")
+
+
+def _shape_checks(name: str, parts: Sequence[Tensor]) -> list[Any]:
+    """Ops that check, as the graph runs, what the static shapes leave open."""
+    require_joinable(name, [part.shape for part in parts])
+    if len(parts) == 1 or all(part.shape[1:].is_fully_defined() for part in parts):
+        return []
+    rows = tf.stack([tf.shape(part)[1:] for part in parts])
+    return [tf.Assert(tf.reduce_all(tf.equal(rows, rows[0])), [_UNJOINABLE.format(name), rows], 64)]
 
 
 def _real_rows(portion: Portion, tensor: Tensor) -> Tensor:

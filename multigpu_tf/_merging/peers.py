@@ -20,6 +20,7 @@ class Peers:
 
     rank, size = 0, 1
     may_lack_rows = False  # whether other ranks can make up for data that has no rows
+    can_save_alone = True  # whether a checkpoint needs nothing from another rank
 
     def __init__(self, devices: Sequence[str] = ()) -> None:
         self._devices = list(devices)

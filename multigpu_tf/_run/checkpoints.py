@@ -10,11 +10,12 @@ import contextlib
 import logging
 import os
 import re
-from typing import Iterator
+import warnings
+from typing import Iterator, Sequence
 
 from multigpu_tf._graph import compat
 from multigpu_tf._graph.compat import Session, tf
-from multigpu_tf._run import position
+from multigpu_tf._run import folder, position
 from multigpu_tf._run.position import Position
 
 _STATE, _PARTIAL, _DAMAGED = ".resume.json", ".partial", ".damaged"
@@ -25,38 +26,57 @@ _log = logging.getLogger("multigpu_tf")
 
 
 class Checkpoints:
-    def __init__(self, directory: str, saver: tf.train.Saver) -> None:
+    def __init__(
+        self, directory: str, savers: Sequence[tf.train.Saver], call: contextlib.ExitStack
+    ) -> None:
+        """Holds the folder until ``call`` ends. The first saver saves; any of them may restore."""
         self._directory = directory if "://" in directory else os.path.abspath(directory)
-        self._saver = saver
+        self._savers = savers
+        self._writer = position.Writer()
+        self._runs: dict[int, str | None] = {}  # by checkpoint
         if set(self._directory) & set("[*?"):
             raise ValueError(
                 f"checkpoint_dir {self._directory} has one of [ * ? in its path. TensorFlow takes "
                 "those for a pattern, and could not read the checkpoints back."
             )
-        with self._failing_as("create the checkpoint directory"):
-            _files.makedirs(self._directory)
-            if not _files.isdir(self._directory):
-                raise NotADirectoryError("it is a file")
+        with self._failing_as("keep checkpoints"):
+            self._readable = call.enter_context(folder.claimed(self._directory))
+
+    def warn_of_other_runs(self, run: str) -> None:
+        runs = set(map(self._run_of, self._numbers(_STATE)))
+        if runs and run not in runs:
+            warnings.warn(
+                f"{self._directory} holds another run's checkpoints. They stay, but a later resume "
+                "will go on with this new run. To go on with the old one, pass resume=True.",
+                stacklevel=5,
+            )
 
     def save(self, sess: Session, step: int, state: Position) -> None:
         """Raises ``OSError`` on failure, with all earlier checkpoints intact."""
         with self._failing_as("save a checkpoint"):
             self._sweep()
-            # Never over an existing one, and always the highest, so that numbers give the order.
+            # Take a number above all in the folder, so that the highest is always the newest.
             taken = [n for n, suffix in self._entries() if not suffix.endswith(_DAMAGED)]
             number = max([step, *(n + 1 for n in taken)])
             prefix = self._prefix(number)
             try:
                 with _files.GFile(prefix + _STATE + _PARTIAL, "w") as file:
-                    file.write(state.to_json())
-                self._saver.save(sess, prefix, write_meta_graph=False, write_state=False)
+                    file.write(self._writer.text(state))
+                with sess.graph.as_default():
+                    self._savers[0].save(
+                        sess,
+                        self._prefix(number, self._readable),
+                        write_meta_graph=False,
+                        write_state=False,
+                    )
                 self._flush(number)
                 _files.rename(prefix + _STATE + _PARTIAL, prefix + _STATE)
             except BaseException:
                 with contextlib.suppress(OSError, tf.errors.OpError):
                     self._sweep()
                 raise
-            self._prune()
+            self._runs[number] = state.run
+            self._prune(state.run)
 
     def restore(self, sess: Session, wanted: Position, seed_given: bool) -> Position | None:
         """Loads the newest whole checkpoint; None if the directory has none yet."""
@@ -76,27 +96,45 @@ class Checkpoints:
                 damaged[number] = f"{self._prefix(number)} is damaged ({_reason(error)})"
                 continue
             state.require_same_run(wanted, seed_given, self._prefix(number))
-            try:
-                self._saver.restore(sess, self._prefix(number))
-            except (tf.errors.NotFoundError, tf.errors.InvalidArgumentError) as error:
-                raise ValueError(
-                    f"cannot resume: {self._prefix(number)} does not fit this model's variables"
-                ) from error
+            self._load(sess, number)
             for bad, message in damaged.items():
                 _log.warning("%s; resuming from %s instead.", message, self._prefix(number))
                 self._set_aside(bad)
-            if damaged or tf.train.latest_checkpoint(self._directory) != self._prefix(number):
-                self._prune()
+            listing = tf.train.get_checkpoint_state(self._directory)
+            if damaged or listing is None or listing.model_checkpoint_path != self._prefix(number):
+                self._prune(state.run)
             return state
         if damaged:
             raise ValueError(f"cannot resume: {'; '.join(damaged.values())}")
         return None
 
+    def _load(self, sess: Session, number: int) -> None:
+        for saver in self._savers:
+            try:
+                with sess.graph.as_default():
+                    return saver.restore(sess, self._prefix(number, self._readable))
+            except (tf.errors.NotFoundError, tf.errors.InvalidArgumentError) as error:
+                if saver is self._savers[-1]:
+                    raise ValueError(
+                        f"cannot resume: {self._prefix(number)} does not fit this model's variables"
+                    ) from error
+
+    def _state(self, number: int) -> Position:
+        with _files.GFile(self._prefix(number) + _STATE) as file:
+            return position.from_json(file.read())
+
+    def _run_of(self, number: int) -> str | None:
+        """None if the resume state cannot be read."""
+        if number not in self._runs:
+            self._runs[number] = None
+            with contextlib.suppress(ValueError, TypeError, KeyError, tf.errors.OpError):
+                self._runs[number] = self._state(number).run
+        return self._runs[number]
+
     def _verified(self, number: int) -> Position:
         """Reads everything once, as a restore that fails halfway has changed variables."""
-        with _files.GFile(self._prefix(number) + _STATE) as file:
-            state = position.from_json(file.read())
-        reader = tf.train.load_checkpoint(self._prefix(number))
+        state = self._state(number)
+        reader = tf.train.load_checkpoint(self._prefix(number, self._readable))
         for name in reader.get_variable_to_shape_map():
             with contextlib.suppress(tf.errors.UnimplementedError):  # a dtype NumPy lacks
                 reader.get_tensor(name)
@@ -106,17 +144,17 @@ class Checkpoints:
         for path in sorted(self._paths(number), key=lambda path: path.endswith(_STATE)):
             _files.rename(path, path + _DAMAGED, overwrite=True)
 
-    def _prune(self) -> None:
-        numbers = self._numbers(_STATE)
-        kept = numbers[-(compat.checkpoints_to_keep(self._saver) or 0) :]
+    def _prune(self, run: str) -> None:
+        numbers = [number for number in self._numbers(_STATE) if self._run_of(number) == run]
+        kept = numbers[-(compat.checkpoints_to_keep(self._savers[0]) or 0) :]
         names = [os.path.basename(self._prefix(number)) for number in kept]
         listing = tf.train.generate_checkpoint_state_proto("", names[-1], names)
         index = os.path.join(self._directory, "checkpoint")
         with _files.GFile(index + _PARTIAL, "w") as file:
             file.write(str(listing))
-        _flush_path(index + _PARTIAL)
+        folder.flush(index + _PARTIAL)
         _files.rename(index + _PARTIAL, index, overwrite=True)
-        _flush_path(self._directory)
+        folder.flush(self._directory)
         for number in numbers[: len(numbers) - len(kept)]:
             state = self._prefix(number) + _STATE
             _files.rename(state, state + _PARTIAL, overwrite=True)
@@ -129,7 +167,7 @@ class Checkpoints:
 
     def _flush(self, number: int) -> None:
         for path in self._paths(number):
-            _flush_path(path)
+            folder.flush(path)
 
     def _entries(self) -> list[tuple[int, str]]:
         matches = map(_NAME.fullmatch, _files.listdir(self._directory))
@@ -145,8 +183,8 @@ class Checkpoints:
             if number == wanted and not suffix.endswith(_DAMAGED)
         ]
 
-    def _prefix(self, number: int) -> str:
-        return os.path.join(self._directory, f"model.ckpt-{number}")
+    def _prefix(self, number: int, directory: str | None = None) -> str:
+        return os.path.join(directory or self._directory, f"model.ckpt-{number}")
 
     @contextlib.contextmanager
     def _failing_as(self, action: str) -> Iterator[None]:
@@ -164,13 +202,3 @@ def _reason(error: BaseException) -> str:
     # TensorFlow wraps the cause in a traceback; the line that names the file has it.
     telling = [line for line in lines if "model.ckpt" in line]
     return (telling or lines or [type(error).__name__])[0]
-
-
-def _flush_path(path: str) -> None:
-    """Puts a local file on the disk, so that it outlives the machine's crash too."""
-    if "://" not in path and os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -13,6 +13,7 @@ from multigpu_tf._feeds.sources import Arrays
 from multigpu_tf._feeds.supply import Delivery
 from multigpu_tf._graph import compat
 from multigpu_tf._graph.compat import Session
+from multigpu_tf._merging.outputs import require_joinable
 from multigpu_tf._merging.rules import ROWS
 from multigpu_tf._merging.tally import Tally
 from multigpu_tf._run.schedule import Schedule
@@ -40,6 +41,7 @@ def evaluate(
             values, weights = batch.run(fetches, feed_dict)
             for name, value in zip(names, values):
                 if name in per_row:
+                    require_joinable(name, [part.shape for part in [*per_row[name][:1], value]])
                     per_row[name].append(value)
                 else:
                     tally.add(name, _wide(value)[None], np.array([weights.get(name, batch.rows)]))
@@ -69,8 +71,12 @@ def _batches(program: Program, sess: Session, schedule: Schedule) -> Iterator[It
         else:
             ahead = cleanup.enter_context(contextlib.closing(Prefetch(source.open())))
             items = program.peers.in_step(ahead, supply.schema.no_rows())
-        cleanup.enter_context(supply.running(sess, source))
-        yield cleanup.enter_context(contextlib.closing(supply.deliver(source, items)))
+        if supply.in_use.acquire(blocking=False):
+            cleanup.callback(supply.in_use.release)
+            cleanup.enter_context(supply.running(sess, source))
+            yield cleanup.enter_context(contextlib.closing(supply.deliver(source, items)))
+        else:
+            yield supply.deliver_unstaged(sess, source, items)
 
 
 def _wide(value: Any) -> np.ndarray:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 import math
 import time
+import uuid
 from typing import Any
 
 from multigpu_tf._feeds import order
+from multigpu_tf._feeds.sources import Arrays
 from multigpu_tf._graph import compat
 from multigpu_tf._graph.compat import Session
 from multigpu_tf._run import reporting, schedule
@@ -18,6 +21,7 @@ from multigpu_tf._run.ledger import Ledger
 from multigpu_tf._run.pace import Pace
 from multigpu_tf._run.position import Position
 from multigpu_tf._run.request import Own, Request
+from multigpu_tf._run.signals import Signals
 from multigpu_tf._run.steppers import Course, LoopStepper, Stepper
 from multigpu_tf._step import records, scaling
 from multigpu_tf._step.program import Program
@@ -52,6 +56,7 @@ class Fit:
             )
         self._had_rows = True  # in the latest batch, and so in all before it in this epoch
         self._history = History()
+        self._signals = Signals(self._save_if_needed)
         self._position = self._start()
         self._ledger = Ledger(
             program, self._position, self._history, memory.pace, request.skip_nonfinite
@@ -66,7 +71,14 @@ class Fit:
             if self._bar is not None:
                 cleanup.callback(self._bar.close)
             self._history.seconds["loading"] = time.perf_counter() - self._started
+            if self._request.saves and self._peers.can_save_alone:
+                cleanup.enter_context(self._signals.caught())
             self._train(stepper)
+        self._ledger.finish()
+        if self._is_resumed and not (self._history.steps or self._history.skipped):
+            _log.warning(
+                "The resumed run has nothing left to do, after %d steps.", self._position.steps
+            )
         self._own.timeline.write()
         self._history.path = stepper.path()
         self._clock()
@@ -82,6 +94,8 @@ class Fit:
             step.options.accumulate,
             own.shuffle,
             self._request.seed,
+            data=self._digests(),
+            run=earlier.run if earlier else uuid.uuid4().hex,
             draws=earlier.draws if earlier else 0,
         )
 
@@ -91,8 +105,10 @@ class Fit:
             return own.checkpoints.restore(self._plain, new, own.seed_given)
 
         saved = self._peers.on_leader(restore) if self._request.resume else None
-        position = saved or new
-        self._unsaved = saved is None
+        position = dataclasses.replace(saved, data=new.data) if saved else new
+        self._is_resumed, self._unsaved = saved is not None, saved is None
+        if own.checkpoints is not None:
+            own.checkpoints.warn_of_other_runs(position.run)
         self._program.copy_leaders_variables(self._plain)
         if step.scale.load is not None and (position.loss_scale or earlier is None):
             state = position.loss_scale or [scaling.INITIAL, 0]
@@ -101,6 +117,12 @@ class Fit:
             self._program.supply.quiet.run(step.accumulator.clear)
         memory.sess, memory.position = self._sess, position
         return position
+
+    def _digests(self) -> list[str] | None:
+        source = self._schedule.source
+        if self._request.saves and isinstance(source, Arrays):
+            return self._peers.gather(source.digest())
+        return None
 
     def _choose_stepper(self) -> Stepper:
         program, obstacle = self._program, self._request.obstacle
@@ -112,6 +134,7 @@ class Fit:
             self._until_end,
             self._own.timeline,
             self._history.seconds,
+            self._signals.hold,
         )
         if program.feed == "staged":
             return Stepper(program, course, 'feed="staged"')
@@ -133,8 +156,8 @@ class Fit:
                 break
             self._end_epoch()
         self._align_ranks()
-        if self._unsaved:
-            self._save()
+        self._save_if_needed()
+        self._signals.release()
         if position.batch:
             # Report an unfinished epoch only after the save, as a resumed run will complete it.
             self._report()
@@ -163,7 +186,8 @@ class Fit:
                 if position.steps > before and self._save_is_due():
                     if position.batch != self._schedule.batches:
                         self._align_ranks()
-                        self._save()
+                        self._save_if_needed()
+                self._signals.release()
                 if self._should_stop() and position.batch != self._schedule.batches:
                     return False
 
@@ -172,10 +196,12 @@ class Fit:
         self._align_ranks()
         self._report()
         self._ledger.end_epoch()
+        self._signals.release()
         self._ledger.set_stopped(self._ask_to_stop())
         self._unsaved = self._unsaved or position.stopped or self._schedule.rows is not None
-        if self._unsaved and self._save_is_due():
-            self._save()
+        if self._save_is_due():
+            self._save_if_needed()
+            self._signals.release()
 
     def _align_ranks(self) -> None:
         """Per-tower batch norm gives each rank moving statistics of its own."""
@@ -189,6 +215,7 @@ class Fit:
                 self._program, self._sess, self._validation, names, self._feed_dict()
             )
             values.update({f"val_{name}": float(value) for name, value in results.items()})
+        self._signals.hold()
         for name, value in values.items():
             self._history.setdefault(name, []).append(value)
         if self._own.log is not None:
@@ -211,9 +238,10 @@ class Fit:
         every = self._request.checkpoint_every
         return every is not None and self._position.steps % every == 0
 
-    def _save(self) -> None:
-        if not self._request.saves:
+    def _save_if_needed(self) -> None:
+        if not (self._request.saves and self._unsaved):
             return
+        self._signals.hold()
         checkpoints, scale = self._own.checkpoints, self._step.scale.state
         self._ledger.settle(None if scale is None else self._plain.run(scale).tolist())
 

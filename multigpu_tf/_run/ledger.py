@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,8 @@ from multigpu_tf._step.program import Program
 
 # Records wait in a list and are added up in bulk, as NumPy's cost is per call.
 _FOLD_EVERY = 256
+# A dynamic loss scale reaches its lowest value in far fewer.
+_SKIPS_BEFORE_WARNING = 100
 
 
 class Chunk(NamedTuple):
@@ -51,6 +54,7 @@ class Ledger:
         self._tally = Tally(self._rules)
         self._waiting: list[Chunk] = []
         self._examples = 0
+        self._skips_in_a_row = 0
 
     def enter(self, chunk: Chunk) -> None:
         """Advances the position. Raises ``FloatingPointError`` for a bad step not skipped."""
@@ -68,6 +72,7 @@ class Ledger:
         position.steps += chunk.updates
         history.steps += chunk.updates
         if chunk.updates:
+            self._skips_in_a_row = 0
             self._waiting.append(chunk)
             if len(self._waiting) >= _FOLD_EVERY:
                 self._fold()
@@ -75,6 +80,20 @@ class Ledger:
             self._judge(last)
             position.skipped += 1
             history.skipped += 1
+            self._skips_in_a_row += 1
+            if self._skips_in_a_row == _SKIPS_BEFORE_WARNING:
+                self._warn_of_skips()
+
+    def finish(self) -> None:
+        if not self._history.steps and 0 < self._skips_in_a_row < _SKIPS_BEFORE_WARNING:
+            self._warn_of_skips()
+
+    def _warn_of_skips(self) -> None:
+        warnings.warn(
+            f"The last {self._skips_in_a_row} step(s) were all skipped, as their loss or gradient "
+            "was not finite, so the model is not training.",
+            stacklevel=5,
+        )
 
     def _judge(self, record: np.ndarray) -> None:
         has_loss = math.isfinite(record[records.LOSS])

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import numbers
+import operator
+import warnings
 from typing import Any
 
 FORMAT_VERSION = 2
@@ -17,6 +20,9 @@ class Position:
     accumulate: int
     shuffle: bool
     seed: int
+    # Format version 1 has neither of these, nor `draws`.
+    data: list[str] | None = None  # by rank, a digest of a sample of the rows
+    run: str = ""  # shared by the checkpoints of one run
 
     epoch: int = 0
     batch: int = 0  # batches of this epoch already used
@@ -27,9 +33,6 @@ class Position:
     history: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     tally: dict[str, Any] = dataclasses.field(default_factory=dict)  # of the unfinished epoch
     loss_scale: list[float] | None = None
-
-    def to_json(self) -> str:
-        return json.dumps({"version": FORMAT_VERSION, **vars(self)})
 
     def require_same_run(self, wanted: Position, seed_given: bool, where: str) -> None:
         names = {"rows": "row count"}
@@ -44,6 +47,49 @@ class Position:
                     f"this call's is {given}. Use the same, or restore the variables with a Saver "
                     "and start a new run in another directory."
                 )
+        if self.data and wanted.data and self.data != wanted.data:
+            warnings.warn(
+                f"The data differs from that of {where}, or its rows are in another order. The "
+                "resumed run will not end where the unbroken one would have.",
+                stacklevel=8,
+            )
+
+
+class Writer:
+    """Writes positions as JSON. It encodes each value of the history once, not at every save."""
+
+    def __init__(self) -> None:
+        self._encoded: dict[str, tuple[list[Any], str]] = {}
+
+    def text(self, position: Position) -> str:
+        fields: dict[str, Any] = {"version": FORMAT_VERSION, **vars(position)}
+        history = [
+            f"{_json(str(name))}: {self._column(name, values)}"
+            for name, values in fields.pop("history").items()
+        ]
+        return f'{_json(fields)[:-1]}, "history": {{{", ".join(history)}}}}}'
+
+    def _column(self, name: str, values: Any) -> str:
+        if not isinstance(values, list):
+            return _json(values)
+        known, text = self._encoded.get(name, ([], ""))
+        # on_epoch may have changed earlier values.
+        if len(known) > len(values) or not all(map(operator.is_, known, values)):
+            known, text = [], ""
+        new = values[len(known) :]
+        text = ", ".join(filter(None, [text, _json(new)[1:-1]]))
+        if all(isinstance(value, numbers.Number) for value in new):  # others can change in place
+            self._encoded[name] = (known + new, text)
+        return f"[{text}]"
+
+
+def _json(value: Any) -> str:
+    def plain(item: Any) -> Any:
+        if not hasattr(item, "tolist"):
+            raise TypeError(f"the history holds {item!r}, which cannot be saved as JSON")
+        return item.tolist()
+
+    return json.dumps(value, default=plain)
 
 
 class NewerFormatError(ValueError):

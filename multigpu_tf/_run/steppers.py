@@ -34,6 +34,7 @@ class Course(NamedTuple):
     until_end: Callable[[], float]
     timeline: Timeline
     seconds: dict[str, float]
+    before_update: Callable[[], None]
 
 
 class Stepper:
@@ -64,10 +65,11 @@ class Stepper:
         return position.batch >= schedule.batches
 
     def _over_rows(self, rows: np.ndarray) -> Iterator[Chunk]:
-        first, stop = self._course.position.batch, self._course.schedule.batches
-        stop = int(min(stop, first + self._course.until_end() * self._accumulate))
-        if first < stop:
-            share = self._program.supply.batch_size
+        course, share = self._course, self._program.supply.batch_size
+        # Skipped updates do not count towards the end, so one pass may not reach it.
+        while course.position.batch < course.schedule.batches and course.until_end():
+            first = course.position.batch
+            stop = int(min(course.schedule.batches, first + course.until_end() * self._accumulate))
             yield from self._one_by_one(order.batches_of(rows, share, first, stop))
 
     def _streamed(self, source: Stream) -> Generator[Chunk, None, bool]:
@@ -111,6 +113,8 @@ class Stepper:
                 started = time.perf_counter()
                 seconds["waiting"] += started - asked
                 trace = course.timeline.trace(batch.rows) if closes else {}
+                if closes:
+                    course.before_update()
                 records.append(batch.run(self._record, feed_dict, **trace))
                 rows.append(batch.rows)
                 seconds["computing"] += time.perf_counter() - started
@@ -165,6 +169,7 @@ class LoopStepper(Stepper):
             plan = self._pace.padded(plan)
         feeds, values = [loop.plan, loop.count], [plan, np.array(count, np.int64)]
         feed_dict = self._numbered(self._course.feed_dict())
+        self._course.before_update()
         done, table = loop.supply.runner.run(loop.results, feeds, values, feed_dict, count, **trace)
         seconds = time.perf_counter() - started
         self._course.seconds["computing"] += seconds

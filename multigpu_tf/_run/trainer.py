@@ -100,7 +100,7 @@ class Trainer:
             global_step,
             after_update,
             None if clip_norm is None else positive_number("clip_norm", clip_norm),
-            whole_number("accumulate", accumulate),
+            whole_number("accumulate", accumulate, 1, 100_000),
             scaling.checked(loss_scale),
         )
         peers = peers_of(group)
@@ -191,7 +191,7 @@ class Trainer:
             if peers.rank == 0:
                 if checkpoint_dir is not None:
                     savers = [saver] if saver else self._savers.current()
-                    checkpoints = Checkpoints(os.fspath(checkpoint_dir), savers[0])
+                    checkpoints = Checkpoints(os.fspath(checkpoint_dir), savers, call)
                 elif resume or checkpoint_every or saver is not None:
                     raise ValueError("resume, checkpoint_every and saver need a checkpoint_dir")
                 log = None if log_dir is None else self._open_log(os.fspath(log_dir))
@@ -223,7 +223,7 @@ class Trainer:
                 seed=order.choose_seed(seed),
             )
 
-        with self._one_fit_at_a_time(), peers.watching():
+        with self._one_fit_at_a_time(), peers.watching(), contextlib.ExitStack() as call:
             own, requests = peers.together(prepare, describe)
             request = agree(requests)
             own.timeline.is_on = request.traces

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Mapping, Sequence
 
+from multigpu_tf._columns import refuse_masked
 from multigpu_tf._devices import names as device_names
 from multigpu_tf._devices.names import Devices
 from multigpu_tf._feeds.feed import Feed, supply_of
@@ -45,6 +46,7 @@ def _tensors(columns: Any, what: str) -> dict[str, Tensor]:
     for name, column in columns.items():
         if isinstance(column, (tf.SparseTensor, tf.RaggedTensor)):
             raise ValueError(f"column {name!r} of {what} is not dense; pad it to a dense tensor")
+        refuse_masked(f"column {name!r} of {what}", column)
         tensors[name] = tensor = tf.convert_to_tensor(column)
         if tensor.shape.ndims == 0:
             raise ValueError(f"column {name!r} of {what} is a scalar; it needs one entry per row")

@@ -34,9 +34,11 @@ class PerTower(Model):
             if not isinstance(tower.outputs, Mapping):
                 tower.outputs = {"loss": tower.outputs}
             towers.append(tower)
-        sharing.update_once(towers)
         with roles.building(roles.Role.REDUCTION):
             replicas = _TowerReplicas(towers, shards, self._variables, self._peers)
+        sharing.update_once(towers, replicas.local)
+        if len(towers) * self._peers.size > 1:
+            sharing.require_use_of_shard(towers[0], replicas.local)
         if is_first and training:
             sharing.warn_of_stray_writes(towers, replicas.local)
         return replicas

@@ -67,6 +67,9 @@ class Replicator:
             self._first_reads.setdefault(tower.training, tower.reads), tower.reads
         )
         self._refuse_earlier_rows(tower)
+        for op in tower.ops if self.calls else ():
+            if op.type in walk.VARIABLE_OPS:  # an imported graph's pass no variable creator
+                raise _unshared(op.name[len(tower.prefix) :])
         if seed_shift and self._graph_seed is None:
             edits.shift_seeds(tower.ops, seed_shift)
         edits.merge_reads(tower.ops)
@@ -103,7 +106,7 @@ class Replicator:
             self._run(tower, shard, seed_shift, use_resource=True)
         # What sets a variable up, or reads it for a fetch, is no part of the model.
         own = [op for made in self.made for op in made.setup]
-        own += [made.variable.initializer for made in self.made]
+        own += [v.initializer for v in tf.global_variables()]  # init_from_checkpoint replaces them
         setup = walk.ancestors(own, set(tower.ops).__contains__)
         tower.ops = [op for op in tower.ops if op not in setup]
         asked = {index for indices in self._asked_as.values() for index in indices}
@@ -234,7 +237,7 @@ def _unshared(name: str) -> ValueError:
     return ValueError(
         f"variable {name!r} is created by a later call of the tower function, so the towers would "
         "not share it. Use tf.compat.v1.get_variable with the same name on every call, or create "
-        "the variable or its layer outside the function. For a metric, return a Mean or a Sum."
+        "or import it outside the function. For a metric, return a Mean or a Sum."
     )
 
 

@@ -2,21 +2,93 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from typing import Any, Iterable, Mapping, Sequence
 
-from multigpu_tf._graph import edits, walk
-from multigpu_tf._graph.compat import Operation
+from multigpu_tf._graph import compat, edits, walk
+from multigpu_tf._graph.compat import Operation, tf
 from multigpu_tf._merging.outputs import Merged
+from multigpu_tf._merging.rules import ROWS, SUM
 from multigpu_tf._towers.context import Tower
 
 
-def update_once(towers: Sequence[Tower]) -> None:
-    """Stops later towers from running their update ops through control dependencies."""
+def update_once(towers: Sequence[Tower], outputs: Mapping[str, Merged]) -> None:
+    """Makes tower 0's updates stand for all towers', in the order that each tower's code gives."""
+    first, first_writers = towers[0], _writers(towers[0])
     for tower in towers[1:]:
-        updates = [getattr(update, "op", update) for update in tower.updates]
-        if updates:
-            edits.replace_waits(tower.ops, dict.fromkeys(updates, tower.anchor))
+        updates, writers = _ops(tower.updates), _writers(tower)
+        twins = _ops(first.updates) if len(updates) == len(first.updates) else []
+        instead = dict(itertools.zip_longest(updates, twins, fillvalue=tower.anchor))
+        pairs = []
+        if list(map(walk.written_by, writers)) == list(map(walk.written_by, first_writers)):
+            pairs = [
+                (op, twin) for op, twin in zip(writers, first_writers) if _is_unconditional(op)
+            ]
+        own = set(tower.ops)
+        # Worked out before any edit: the ops that each assignment comes after.
+        earlier = [_readers_before(op, own) for op, _ in pairs]
+        instead.update(pairs)
+        edits.replace_waits(own - set(instead) if instead else (), instead)
+        for op, twin in pairs:
+            for old, new in zip(op.outputs, twin.outputs):
+                edits.redirect(old, new, own.__contains__)
+        # Tower 0 must not assign before this tower has read what it needs.
+        needed = _needed(tower, outputs) if pairs else set()
+        for (_, twin), readers in zip(pairs, earlier):
+            edits.wait_for(twin, [reader for reader in readers if reader in needed])
+
+
+def _ops(updates: Sequence[Any]) -> list[Operation]:
+    return [getattr(update, "op", update) for update in updates]
+
+
+def _needed(tower: Tower, outputs: Mapping[str, Merged], *more: Any) -> set[Operation]:
+    """The tower's ops that its outputs, or ``more``, depend on."""
+    returned = [tensor for output in outputs.values() for tensor in output.returned[tower.index]]
+    return walk.ancestors([*returned, *more], set(tower.ops).__contains__)
+
+
+def _is_unconditional(op: Operation) -> bool:
+    return compat.control_context(op) is None
+
+
+def _writers(tower: Tower) -> list[Operation]:
+    """The assignments among a tower's updates."""
+    needed = walk.ancestors(_ops(tower.updates), set(tower.ops).__contains__)
+    return [op for op in tower.ops if op in needed and walk.written_by(op)]
+
+
+def _readers_before(writer: Operation, own: set[Operation]) -> list[Operation]:
+    written = walk.written_by(writer)
+    users = {
+        user
+        for v in written
+        for user in walk.users_of(v)
+        if user in own and _is_unconditional(user)
+    }
+    return sorted(
+        users & walk.ancestors(walk.predecessors(writer), own.__contains__), key=compat.op_number
+    )
+
+
+def require_use_of_shard(tower: Tower, outputs: Mapping[str, Merged]) -> None:
+    """Reports a sum or a per-row output that every tower would contribute whole."""
+    own, columns = set(tower.ops), {column.op for column in tower.columns.values()}
+    for name, output in outputs.items():
+        source = output.returned[tower.index][0]
+        ops = walk.ancestors([source], own.__contains__) if output.rule in (ROWS, SUM) else columns
+        if not columns.isdisjoint(ops) or any("Random" in kind for kind in walk.op_types(ops)):
+            continue
+        borrowed = [t for t in [source, *(t for op in ops for t in op.inputs)] if t.op not in own]
+        problem = f"output {name!r} does not depend on the tower's shard, so each tower repeats it"
+        if any(t.shape.ndims != 0 or t is source for t in borrowed if not walk.variable_behind(t)):
+            raise ValueError(
+                f"{problem}. It is made from tensors built outside the tower function: use the "
+                "function's argument in their place, or wrap the output in First."
+            )
+        if borrowed or tf.is_tensor(tower.share):
+            warnings.warn(f"The {problem}. To count it once, wrap it in First.", stacklevel=4)
 
 
 def warn_of_unshared_inputs(tower: Tower, earlier: set[Operation]) -> None:
@@ -26,6 +98,12 @@ def warn_of_unshared_inputs(tower: Tower, earlier: set[Operation]) -> None:
             warnings.warn(
                 f"The tower function creates the placeholder {op.name[len(tower.prefix) :]!r} anew "
                 "on each call, so a fed value reaches one copy at most. Create it outside.",
+                stacklevel=5,
+            )
+        elif op.type.startswith("Mutable") and "HashTable" in op.type:
+            warnings.warn(
+                f"The tower function creates the table {op.name[len(tower.prefix) :]!r} anew on "
+                "each call, so the towers do not share its entries. Create it outside.",
                 stacklevel=5,
             )
         elif op.type == "StatefulPartitionedCall" and tower.graph.seed is not None:
@@ -43,17 +121,13 @@ def warn_of_unshared_inputs(tower: Tower, earlier: set[Operation]) -> None:
 def warn_of_stray_writes(towers: Sequence[Tower], outputs: Mapping[str, Merged]) -> None:
     """Warns of assignments that would run never, or once per tower."""
 
-    def running(tower: Tower, roots: Iterable[Any]) -> set[Operation]:
-        return walk.ancestors(roots, set(tower.ops).__contains__)
-
     def names(ops: Iterable[Operation]) -> list[str]:
         return sorted(variable.name for variable in walk.written_by_any(ops))
 
     first = towers[0]
-    results = [[output.own[tower.index] for output in outputs.values()] for tower in towers]
     if not names(first.ops):
         return
-    never = names(set(first.ops) - running(first, [*results[0], *first.updates]))
+    never = names(set(first.ops) - _needed(first, outputs, *_ops(first.updates)))
     if never:
         warnings.warn(
             f"The tower function builds assignments to {never} that nothing runs, so these "
@@ -61,7 +135,7 @@ def warn_of_stray_writes(towers: Sequence[Tower], outputs: Mapping[str, Merged])
             "way to: for batch normalization use multigpu_tf.sync_batch_norm or tf-keras.",
             stacklevel=4,
         )
-    repeated = names(running(towers[1], results[1])) if len(towers) > 1 else []
+    repeated = names(_needed(towers[1], outputs)) if len(towers) > 1 else []
     if repeated:
         warnings.warn(
             f"Every tower assigns to {repeated}, so a step does it {len(towers)} times. "

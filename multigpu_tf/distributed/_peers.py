@@ -27,7 +27,7 @@ class Operations(NamedTuple):
 
 
 class GroupPeers(Peers):
-    may_lack_rows = True
+    may_lack_rows, can_save_alone = True, False
 
     def __init__(self, rank: int, size: int, devices: list[str], operations: Operations) -> None:
         super().__init__(devices)

@@ -9,7 +9,7 @@ from tests.doc_examples import ROOT
 
 PACKAGE = ROOT / "multigpu_tf"
 LAYERS = [
-    {"_checks", "_casts", "_batches"},
+    {"_checks", "_casts", "_columns", "_batches"},
     {"_graph", "_devices"},
     {"_variables"},
     {"_merging"},
