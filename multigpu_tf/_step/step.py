@@ -16,6 +16,7 @@ from multigpu_tf._step.apply import Application, Options, Pending
 from multigpu_tf._step.objectives import Entry, Objective
 from multigpu_tf._step.scaling import DynamicScale, FixedScale
 from multigpu_tf._towers.model import Model
+from multigpu_tf._variables import crossings
 from multigpu_tf._variables.placement import Variables
 from multigpu_tf._variables.slices import Partial, values_of
 
@@ -38,7 +39,7 @@ class Step:
         variables: Variables,
         peers: Peers,
     ) -> None:
-        self.shards, self.options = shards, options
+        self.shards, self.options, self._variables = shards, options, variables
         with walk.recording_ops() as ops:
             self.replicas = model.build(shards, training=True)
             self.scalars = records.scalars(self.replicas.local)
@@ -52,7 +53,6 @@ class Step:
                     self.batch_number = tf.placeholder_with_default(0, [], "batch_number")
                 self._build(variables, peers)
         with walk.recording_ops() as later:
-            variables.deliver(self.replicas.ops, self.record)
             needed = walk.ancestors([self.record])
             seeded = noise.seeded(needed)
             self.unkeyed_noise = noise.key_by_batch(seeded, set(ops), self.batch_number)
@@ -153,6 +153,10 @@ class Step:
         """The record of the same step on other inputs, and whether that step was finite."""
         given = zip(self._inputs, [*shards.tensors(), batch_number, closes])
         copy = copying.Copy(self._ops, given, full_batch=full_batch)
+        reads = crossings.plain_reads(self.replicas.ops)
+        self._variables.bundle(
+            [{v: copy[t] for v, t in each.items() if t.op in self._ops} for each in reads]
+        )
         return copy[self.record], copy[self.good]
 
     def fed_inside(self, feed_dict: Mapping[Any, Any] | None) -> str | None:

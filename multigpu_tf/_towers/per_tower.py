@@ -37,7 +37,8 @@ class PerTower(Model):
         with roles.building(roles.Role.REDUCTION):
             replicas = _TowerReplicas(towers, shards, self._variables, self._peers)
         sharing.update_once(towers, replicas.local)
-        if len(towers) * self._peers.size > 1:
+        towers_on_all_ranks = len(towers) * self._peers.size
+        if towers_on_all_ranks > 1:
             sharing.require_use_of_shard(towers[0], replicas.local)
         if is_first and training:
             sharing.warn_of_stray_writes(towers, replicas.local)

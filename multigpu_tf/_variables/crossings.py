@@ -2,30 +2,39 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Mapping, Sequence
 
 from multigpu_tf._devices.names import canonical
-from multigpu_tf._graph import compat, edits, roles, walk
+from multigpu_tf._graph import edits, roles, walk
 from multigpu_tf._graph.compat import Operation, Tensor, tf
 from multigpu_tf._variables import packing
 
 
-def bundle_variables(towers: Sequence[tuple[str, Sequence[Operation]]], result: Tensor) -> None:
-    """Sends small variables in flat buffers, each packed once for all ``(device, ops)`` pairs."""
-    needed = walk.ancestors([result])
-    written = walk.written_by_any(op for _, ops in towers for op in ops)
-    buffers: dict[tuple[Operation, ...], Tensor] = {}
-    for device, ops in towers:
-        by_home: dict[str, dict[Operation, Tensor]] = {}
+def plain_reads(by_tower: Sequence[Sequence[Operation]]) -> list[dict[Operation, Tensor]]:
+    """By tower and variable, a read that any other read of that variable could stand in for."""
+    written = walk.written_by_any(op for ops in by_tower for op in ops)
+    found: list[dict[Operation, Tensor]] = [{} for _ in by_tower]
+    for reads, ops in zip(found, by_tower):
         for op in ops:
-            if op.type == "ReadVariableOp" and op in needed and _waits_for_nothing(op):
-                variable = walk.variable_behind(op.inputs[0])
-                if variable is None or variable in written or not op.outputs[0].dtype.is_floating:
-                    continue
-                readers = {reader.device for reader in op.outputs[0].consumers()}
-                is_read_here = all(each.endswith(canonical(device)) for each in readers)
-                if is_read_here and variable.device not in ("", *readers):
-                    by_home.setdefault(variable.device, {})[variable] = op.outputs[0]
+            if op.type == "ReadVariableOp" and not op.control_inputs and op.outputs[0].consumers():
+                variable = op.inputs[0].op
+                if variable.type == "VarHandleOp" and variable not in written:
+                    reads[variable] = op.outputs[0]
+    return found
+
+
+def bundle_variables(
+    devices: Sequence[str], by_tower: Sequence[Mapping[Operation, Tensor]]
+) -> None:
+    """Sends small variables to the towers in flat buffers, each packed once for all."""
+    buffers: dict[tuple[Operation, ...], Tensor] = {}
+    for device, tower_reads in zip(devices, by_tower):
+        by_home: dict[str, dict[Operation, Tensor]] = {}
+        for variable, value in tower_reads.items():
+            readers = {reader.device for reader in value.consumers()}
+            is_read_here = all(each.endswith(canonical(device)) for each in readers)
+            if is_read_here and value.dtype.is_floating and variable.device not in ("", *readers):
+                by_home.setdefault(variable.device, {})[variable] = value
         for home, reads in by_home.items():
             variables = list(reads)
             for bucket in packing.buckets(list(reads.values()), packing.SMALL_BYTES):
@@ -33,24 +42,13 @@ def bundle_variables(towers: Sequence[tuple[str, Sequence[Operation]]], result: 
                 if len(members) >= packing.FEWEST_WORTH_PACKING:
                     values = [reads[variable] for variable in members]
                     if members not in buffers:
-                        buffers[members] = _read_packed(members, values, home)
+                        with tf.device(home), roles.building(roles.Role.INPUT):
+                            buffers[members] = packing.pack(values)
                     with tf.device(device), tf.name_scope("mg_variables"):
                         for old, new in zip(values, packing.unpack(buffers[members], values)):
-                            edits.redirect(old, new)
-
-
-def _waits_for_nothing(op: Operation) -> bool:
-    return compat.control_context(op) is None and not op.control_inputs
-
-
-def _read_packed(variables: Sequence[Operation], like: Sequence[Tensor], home: str) -> Tensor:
-    with tf.device(home), roles.building(roles.Role.INPUT):
-        return packing.pack(
-            [
-                tf.raw_ops.ReadVariableOp(resource=variable.outputs[0], dtype=value.dtype)
-                for variable, value in zip(variables, like)
-            ]
-        )
+                            edits.redirect(
+                                old, new, lambda user: roles.of(user) is not roles.Role.INPUT
+                            )
 
 
 def share_step_signal(ops: Sequence[Operation], index: Tensor, devices: Sequence[str]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, ContextManager, Optional, Sequence, Union
+from typing import Any, Callable, ContextManager, Mapping, Optional, Sequence, Union
 
 from multigpu_tf._graph import roles
 from multigpu_tf._graph.compat import Operation, Tensor, Variable, tf
@@ -33,9 +33,12 @@ class Variables:
         with roles.building(roles.Role.REDUCTION), tf.device(self.home):
             return sum_gradients(list(zip(*by_tower)), variables, method)
 
-    def deliver(self, by_tower: Sequence[Sequence[Operation]], result: Tensor) -> None:
-        """Routes the variables to the towers' ops. Call it once the gradients are built."""
-        crossings.bundle_variables(list(zip(self.devices, by_tower)), result)
+    def bundle(self, reads: Sequence[Mapping[Operation, Tensor]]) -> None:
+        """Packs small variables on their way to the towers' ``reads``.
+
+        This is for a copy of a step: a gradient through the buffers would be 0 where it was None.
+        """
+        crossings.bundle_variables(self.devices, reads)
 
     def describe(self, variables: Sequence[Variable]) -> str:
         homes = ", ".join(sorted({v.device or "a device that TensorFlow picks" for v in variables}))

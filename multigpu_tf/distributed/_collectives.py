@@ -157,9 +157,10 @@ def find_wait_list(graph: Graph) -> tuple[Any, Any] | None:
 
 def _wait_table() -> Tensor:
     # A table creates itself on first use, and no saver or initializer knows of it.
-    return tf.raw_ops.MutableHashTableV2(
-        key_dtype=tf.int64, value_dtype=tf.int64, shared_name=_WAITS
-    )
+    with tf.control_dependencies(None):
+        return tf.raw_ops.MutableHashTableV2(
+            key_dtype=tf.int64, value_dtype=tf.int64, shared_name=_WAITS
+        )
 
 
 @contextlib.contextmanager

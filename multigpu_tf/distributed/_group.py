@@ -21,9 +21,9 @@ from multigpu_tf.distributed import _collectives
 from multigpu_tf.distributed._collectives import Team
 from multigpu_tf.distributed._errors import GroupError
 from multigpu_tf.distributed._host import Channel
-from multigpu_tf.distributed._peers import GroupPeers, Operations
 from multigpu_tf.distributed._reductions import Reduction, numeric_array
 from multigpu_tf.distributed._runtime import CLOSED, Runtime
+from multigpu_tf.distributed._training.peers import GroupPeers, Operations
 from multigpu_tf.distributed._variables import copy_from_rank_0
 
 

@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 import multigpu_tf as mg
+from multigpu_tf._graph import xla
 from tests.support import (
+    GPUS,
+    IS_V1,
     assert_same_weights,
     batches,
     devices,
@@ -83,6 +86,27 @@ def recurrent(shard):
     return v1.reduce_mean(v1.square(state - shard["y"][:, None]))
 
 
+def called(shard):
+    w = weight("w", [3, 3])
+    layer = v1.function(lambda x: v1.tanh(v1.matmul(x, w)), autograph=False)
+    return v1.reduce_mean(v1.square(layer(layer(shard["x"])) - shard["y"][:, None]))
+
+
+def custom_gradient(shard):
+    @v1.custom_gradient
+    def rounded(x):
+        return v1.round(x), lambda slope: 0.5 * slope
+
+    return v1.reduce_mean(rounded(errors(shard)) * shard["mask"])
+
+
+def broadcast(shard):
+    """Its gradient's axes and shapes are worked out when the loop copies the step."""
+    cube = shard["x"][:, None, :] * weight("a", [2, 1]) + weight("b", [1, 1, 3]) * weight("c", [])
+    flat = v1.reshape(v1.reduce_mean(v1.sin(cube), [-1, 1], keepdims=True), [-1])
+    return v1.reduce_mean(v1.reduce_prod(cube, 1)[:, 0] + flat * shard["y"])
+
+
 # name: (tower function, the same in plain TensorFlow)
 MODELS = {
     "mlp": (mlp, mlp),
@@ -96,6 +120,9 @@ MODELS = {
     "penalized": (lambda s: penalized(s, mg.batch_mean), penalized),
     "regularized": (regularized, regularized),
     "recurrent": (recurrent, recurrent),
+    "called": (called, called),
+    "custom_gradient": (custom_gradient, custom_gradient),
+    "broadcast": (broadcast, broadcast),
 }
 
 
@@ -108,57 +135,99 @@ def momentum():
     return v1.train.MomentumOptimizer(0.01, 0.9)
 
 
-def check(caplog, name, rows, batch_size, towers, optimizer=momentum, **options):
+def check(name, rows, batch_size, towers, optimizer=momentum, **options):
+    """Returns the path that ran."""
     tower, plain = MODELS[name]
     data = table(rows)
     size = batch_size * options.get("accumulate", 1)
     expected = train_plainly(plain, optimizer(), batches(data, size, epochs=3, seed=5))
     trainer = mg.Trainer(tower, optimizer(), data, batch_size, devices(towers), **options)
     with session(towers) as sess:
-        trainer.fit(sess, data, epochs=3, seed=5)
+        path = trainer.fit(sess, data, epochs=3, seed=5).path
         assert_same_weights(mg.get_weights(sess), expected)
-    assert "one step per call" not in caplog.text
+    assert path.startswith("single steps" if options.get("feed") == "staged" else "the loop")
+    return path
 
 
 @pytest.mark.parametrize("feed", ["staged", "resident"])
 @pytest.mark.parametrize("towers", range(1, 13))
-def test_any_towers_rows_and_batch_size(caplog, towers, feed):
+def test_any_towers_rows_and_batch_size(towers, feed):
     rng = np.random.RandomState(towers + 100 * (feed == "staged"))
     batch_size = int(rng.choice([7, 11, 13, 17, 19, 23]))
     last = rng.randint(1, min(max(towers, 2), batch_size))  # fewer rows than towers
-    check(caplog, "mlp", batch_size * rng.randint(1, 5) + last, batch_size, towers, adam, feed=feed)
+    check("mlp", batch_size * rng.randint(1, 5) + last, batch_size, towers, adam, feed=feed)
 
 
-@pytest.mark.parametrize("feed", ["auto", "resident"])
+# name: (batch size, towers, options)
+PATHS = {
+    "single steps": (7, 3, {"feed": "staged"}),
+    "loop": (7, 3, {}),
+    "loop with an empty tower": (2, 3, {"feed": "resident"}),
+    "compiled single steps": (7, 2, {"feed": "staged", "jit": True}),
+    "compiled loop on one tower": (7, 1, {"jit": True}),
+    "compiled loop": (7, 3, {"jit": True}),
+}
+# These hold ops that are kept out of XLA, so their loop is compiled in parts.
+NOT_ONE_CALL = {"embedding", "recurrent", "called", "broadcast"}
+
+
+@pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("name", MODELS)
-def test_every_model(caplog, name, feed):
-    # With "resident", even full batches leave a tower empty.
-    check(caplog, name, 23, 7 if feed == "auto" else 2, 3, feed=feed)
+def test_every_model_on_every_path(monkeypatch, name, path):
+    batch_size, towers, options = PATHS[path]
+    if IS_V1 and "jit" in options:
+        pytest.skip("jit needs TensorFlow 2")
+    monkeypatch.setattr(xla, "_LAUNCH_COST", 10)  # these models are too small to be worth it
+    form = check(name, 23, batch_size, towers, **options).split("; ")[1]
+    if "jit" not in options:
+        assert form == "not compiled"
+    elif towers == 1 and name not in NOT_ONE_CALL:
+        assert form == "compiled as one call"
+    else:
+        assert form == "compiled by device"
 
 
-@pytest.mark.parametrize("towers", [1, 3])
+@pytest.mark.parametrize("kind", [mg.StagedFeed, mg.ResidentFeed])
 @pytest.mark.parametrize("name", MODELS)
-def test_every_model_under_jit(caplog, name, towers):
-    check(caplog, name, 23, 7, towers, jit=True)
+def test_every_model_in_a_users_own_loop(name, kind):
+    (tower, plain), data = MODELS[name], table(23)
+    expected = train_plainly(plain, momentum(), batches(data, 7, epochs=2, seed=5))
+    feed = kind(data, 7, devices(3))
+    update = momentum().apply_gradients(mg.Towers(tower, feed).gradients())
+    with session(3) as sess:
+        assert len(list(feed.steps(sess, update, data, epochs=2, seed=5))) == 8
+        assert_same_weights(mg.get_weights(sess), expected)
 
 
+@pytest.mark.skipif(not IS_V1, reason="TensorFlow 2 has XLA")
+def test_jit_without_xla_says_so(caplog):
+    assert "not compiled" in check("mlp", 23, 7, 2, jit=True)
+    assert "needs TensorFlow 2" in caplog.text
+
+
+@pytest.mark.parametrize("method", ["concat", "add_n", "packed"])
+def test_every_method(method):
+    check("mlp", 23, 7, 3, method=method)
+
+
+@pytest.mark.skipif(GPUS < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("feed", ["staged", "resident"])
-def test_each_feed_under_jit(caplog, feed):
-    check(caplog, "mlp", 23, 7, 4, adam, feed=feed, jit=True)
+def test_nccl(feed):
+    assert "NCCL" in check("mlp", 23, 7, 2, method="nccl", feed=feed)
 
 
-@pytest.mark.parametrize("method", ["concat", "add_n", "packed", "nccl"])
-def test_every_method(caplog, method):
-    check(caplog, "mlp", 23, 7, 3, method=method)
+def test_nccl_falls_back_where_towers_have_no_gpu_of_their_own(caplog):
+    assert "NCCL" not in check("mlp", 23, 7, GPUS + 2, method="nccl")
+    assert "using 'auto' instead" in caplog.text
 
 
 @pytest.mark.parametrize("options", [{"feed": "staged"}, {"feed": "resident"}, {"jit": True}])
 @pytest.mark.parametrize("name", ["mlp", "masked", "summed", "embedding"])
-def test_accumulation_equals_a_larger_batch(caplog, name, options):
-    check(caplog, name, 37, 5, 3, accumulate=3, **options)
+def test_accumulation_equals_a_larger_batch(name, options):
+    check(name, 37, 5, 3, accumulate=3, **options)
 
 
 @pytest.mark.parametrize("loss_scale", [1024, "dynamic"])
 @pytest.mark.parametrize("name", ["masked", "embedding", "normalized"])
-def test_loss_scaling_changes_nothing(caplog, name, loss_scale):
-    check(caplog, name, 23, 7, 2, loss_scale=loss_scale)
+def test_loss_scaling_changes_nothing(name, loss_scale):
+    check(name, 23, 7, 2, loss_scale=loss_scale)

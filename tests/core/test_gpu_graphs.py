@@ -140,7 +140,7 @@ def test_only_shards_variables_gradients_and_outputs_cross_once_each(feed, metho
         assert len(scalars) <= 2  # the tower's share, or the step's index
         reads = [tensor for tensor in arriving if variables_in(tensor)]
         assert sorted(name for tensor in reads for name in variables_in(tensor)) == sorted(SHAPES)
-        assert len(reads) == 1  # small ones are packed
+        assert len(reads) == (1 if feed == "resident" else 3)  # the loop packs small ones
         inputs = [t for t in arriving if t.shape.ndims != 0 and not variables_in(t)]
         assert all("mg_input" in tensor.name for tensor in inputs)
         assert len(inputs) == len(DATA) + (feed == "resident")  # the columns, and the row numbers

@@ -1,10 +1,13 @@
 """Pins the public surface: programs written against it must keep working."""
 
 import inspect
+import pickle
 
 import pytest
 
 import multigpu_tf as mg
+from multigpu_tf import distributed
+from tests.support import column, devices, linear, session, sgd
 
 FEED = "example, batch_size, devices=None, *, dtypes=None"
 STEPS = "self, sess, fetches, data, *, epochs=1, shuffle=True, seed=None, feed_dict=None"
@@ -32,6 +35,8 @@ SIGNATURES = {
     "Max": "value, *, axis=None",
     "First": "value",
     "History": "",
+    "History.examples_per_second": None,
+    "History.path": None,
     "tower_index": "",
     "is_training": "",
     "batch_mean": "x, axis=0",
@@ -46,28 +51,81 @@ SIGNATURES = {
     "resume=False, saver=None, log_dir=None, timeline=None, progress=None",
     "Trainer.evaluate": "self, sess, data, feed_dict=None",
 }
+DISTRIBUTED = {
+    "current": "",
+    "join": "devices=None, timeout=60, *, address=None, rank=None, size=None",
+    "launch": "work, workers=1, devices=None, *, address=None, max_failures=0, timeout=60",
+    "Group": None,  # only the library makes these two
+    "GroupError": None,
+    "Group.session": "self, graph=None, config=None",
+    "Group.share": "self, n",
+    "Group.allreduce": "self, x, op='mean', weight=1",
+    "Group.allreduce_async": "self, x, op='mean', weight=1",
+    "Group.reduce": "self, x, dst=0, op='sum'",
+    "Group.broadcast": "self, x, src=0",
+    "Group.allgather": "self, x",
+    "Group.broadcast_object": "self, obj=None, src=0",
+    "Group.barrier": "self",
+    "Group.subgroup": "self, size",
+    "Group.broadcast_variables": "self, sess, var_list=None",
+}
+PINNED = {mg: SIGNATURES, distributed: DISTRIBUTED}
 
 
-def find(path):
-    owner = mg
+def find(owner, path):
     for name in path.split("."):
         owner = getattr(owner, name)
     return owner
 
 
-def test_the_public_names_are_the_pinned_ones():
-    public = set(mg.__all__)
-    for name in mg.__all__:
-        if inspect.isclass(find(name)):
-            public |= {f"{name}.{member}" for member in dir(find(name)) if member[0] != "_"}
-    assert public == set(SIGNATURES)
-    packages = {"benchmark", "distributed", "examples"}
-    assert {name for name in dir(mg) if name[0] != "_"} - packages == set(mg.__all__)
+@pytest.mark.parametrize("module", PINNED, ids=lambda module: module.__name__)
+def test_the_public_names_are_the_pinned_ones(module):
+    public = set(module.__all__)
+    for name in module.__all__:
+        owner = find(module, name)
+        if inspect.isclass(owner):
+            built_in = [base for base in owner.__mro__ if "multigpu_tf" not in base.__module__]
+            members = set(dir(owner)).difference(*map(dir, built_in))
+            public |= {f"{name}.{member}" for member in members if member[0] != "_"}
+    assert public == set(PINNED[module])
+    others = {"annotations", "benchmark", "distributed", "examples"}
+    assert {name for name in dir(module) if name[0] != "_"} - others == set(module.__all__)
 
 
-@pytest.mark.parametrize("path", SIGNATURES)
-def test_signature(path):
-    parameters = inspect.signature(find(path)).parameters.values()
+@pytest.mark.parametrize(
+    "module, path",
+    [
+        (module, path)
+        for module in PINNED
+        for path, pin in PINNED[module].items()
+        if pin is not None
+    ],
+)
+def test_signature(module, path):
+    parameters = inspect.signature(find(module, path)).parameters.values()
     bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
-    assert str(bare) == f"({SIGNATURES[path]})"
-    assert inspect.getdoc(find(path))
+    assert str(bare) == f"({PINNED[module][path]})"
+    assert inspect.getdoc(find(module, path))
+
+
+def test_the_exported_types_are_those_that_users_get(graph):
+    trainer = mg.Trainer(linear, sgd(), column([1]), 1, devices(1))
+    with session(1) as sess:
+        assert type(trainer.fit(sess, column([1]))) is mg.History
+    assert type(trainer.towers) is mg.Towers
+    assert type(distributed.current()) is distributed.Group
+    assert issubclass(distributed.GroupError, RuntimeError)
+
+
+def test_a_history_pickled_by_release_0_1_loads():
+    history = pickle.loads(
+        b"\x80\x02cmultigpu_tf._training.history\nHistory\nq\x00)\x81q\x01X\x04\x00\x00\x00lossq\x02]q"
+        b"\x03G?\xe0\x00\x00\x00\x00\x00\x00as}q\x04X\x05\x00\x00\x00stepsq\x05K\x03s"
+        b"b."
+    )
+    assert (type(history), history, history.steps, history.path) == (
+        mg.History,
+        {"loss": [0.5]},
+        3,
+        "",
+    )

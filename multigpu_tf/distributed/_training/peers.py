@@ -12,7 +12,7 @@ from multigpu_tf._graph.compat import Session, Tensor, Variable, tf
 from multigpu_tf._merging.outputs import Merged
 from multigpu_tf._merging.peers import Peers
 from multigpu_tf._variables.slices import Partial
-from multigpu_tf.distributed import _sums
+from multigpu_tf.distributed._training import sums
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ class Operations(NamedTuple):
     """The group's operations that everything here is made of."""
 
     gather: Callable[[Any], list[Any]]
-    all_sum: _sums.AllSum
+    all_sum: sums.AllSum
     watching: Callable[[], ContextManager[None]]
     broadcast_variables: Callable[[Session], None]
 
@@ -95,11 +95,11 @@ class GroupPeers(Peers):
         return copy
 
     def batch_sum(self, local: Tensor) -> Tensor:
-        return _sums.differentiable_sum(self._group.all_sum, local)
+        return sums.differentiable_sum(self._group.all_sum, local)
 
     def merge_outputs(self, outputs: Mapping[str, Merged]) -> Mapping[str, Merged]:
         with tf.device(self._host):
-            return _sums.merge_outputs(self._group.all_sum, self.rank, self.size, outputs)
+            return sums.merge_outputs(self._group.all_sum, self.rank, self.size, outputs)
 
     def row_share(self, rows: float | Tensor, full_batch: int | None) -> float | Tensor | None:
         counts = self.gather(None if tf.is_tensor(rows) else rows)
@@ -110,16 +110,14 @@ class GroupPeers(Peers):
         if not tf.is_tensor(rows):
             return partial
         live = rows > 0
-        return partial._replace(
-            gradients=[_sums.nothing_unless(live, g) for g in partial.gradients]
-        )
+        return partial._replace(gradients=[sums.nothing_unless(live, g) for g in partial.gradients])
 
     def merge_gradients(
         self, partials: Sequence[Partial], extras: Sequence[Tensor] = ()
     ) -> tuple[Sequence[Partial], Sequence[Tensor]]:
-        kinds = _sums.agree_on_kinds(self.gather, partials)
+        kinds = sums.agree_on_kinds(self.gather, partials)
         with tf.device(self._host):
-            return _sums.merge_gradients(self._group.all_sum, kinds, partials, extras)
+            return sums.merge_gradients(self._group.all_sum, kinds, partials, extras)
 
 
 def _portable(error: Exception) -> tuple[type[Exception], str]:

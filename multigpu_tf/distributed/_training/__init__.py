@@ -1,0 +1,1 @@
+"""A group as ``Towers`` and ``Trainer`` use it."""
