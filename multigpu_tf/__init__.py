@@ -1,6 +1,13 @@
 """Exact, fast data-parallel training for TensorFlow graph mode.
 
-N towers compute what one device would compute on the whole batch.
+N towers compute what one device would compute on the whole batch. A tower is one copy of the model,
+on one device. Each docstring's example follows these lines, in ``with tf.Graph().as_default():``.
+
+>>> import numpy as np, tensorflow as tf, multigpu_tf as mg
+>>> v1, data = tf.compat.v1, {"x": np.float32([1, 2, 6])}
+>>> sess = v1.Session(config=mg.session_config(2))
+>>> def tower(shard):
+...     return tf.reduce_mean(v1.get_variable("w", initializer=1.0) * shard["x"])
 """
 
 import importlib as _importlib

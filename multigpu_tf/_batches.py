@@ -43,7 +43,7 @@ def shard_sizes(rows: int, shards: int) -> list[int]:
 def flatten(batch: Mapping[str, Any], start: int = 0, stop: int = 2) -> Batch:
     """Merges axes ``start`` to ``stop - 1`` of every column.
 
-    >>> flatten({"obs": np.zeros((5, 2, 3))})["obs"].shape
+    >>> mg.flatten({"obs": np.zeros((5, 2, 3))})["obs"].shape
     (10, 3)
 
     Raises:
@@ -72,7 +72,7 @@ def flatten(batch: Mapping[str, Any], start: int = 0, stop: int = 2) -> Batch:
 def concatenate(batches: Iterable[Mapping[str, Any]]) -> Batch:
     """Joins batches along axis 0.
 
-    >>> concatenate([{"x": [1, 2]}, {"x": [3]}])["x"].tolist()
+    >>> mg.concatenate([{"x": [1, 2]}, {"x": [3]}])["x"].tolist()
     [1, 2, 3]
 
     Raises:
@@ -95,7 +95,11 @@ def concatenate(batches: Iterable[Mapping[str, Any]]) -> Batch:
 
 
 def shuffle(batch: Mapping[str, Any], seed: int | None = None) -> Batch:
-    """Returns a copy with the rows in random order, one permutation for all columns."""
+    """Returns a copy with the rows in random order, one permutation for all columns.
+
+    >>> mg.shuffle({"x": [1, 2, 3]}, seed=0)["x"].tolist()
+    [3, 1, 2]
+    """
     columns = as_batch(batch)
     order = np.random.default_rng(seed).permutation(row_count(columns))
     return {name: column[order] for name, column in columns.items()}
@@ -104,7 +108,7 @@ def shuffle(batch: Mapping[str, Any], seed: int | None = None) -> Batch:
 def make_divisible_by(array_or_batch: Any, n: int) -> Any:
     """Drops the last rows, so that ``n`` divides their number. The library never needs this.
 
-    >>> make_divisible_by(np.arange(7), 3).tolist()
+    >>> mg.make_divisible_by(np.arange(7), 3).tolist()
     [0, 1, 2, 3, 4, 5]
     """
     n = whole_number("n", n)
@@ -121,7 +125,7 @@ def make_divisible_by(array_or_batch: Any, n: int) -> Any:
 def split(batch: Mapping[str, Any], n: int) -> list[Batch]:
     """Cuts a batch into ``n`` contiguous shards (views) whose sizes differ by at most one.
 
-    >>> [shard["x"].tolist() for shard in split({"x": [1, 2, 3]}, 2)]
+    >>> [shard["x"].tolist() for shard in mg.split({"x": [1, 2, 3]}, 2)]
     [[1, 2], [3]]
     """
     columns = as_batch(batch)
@@ -137,7 +141,7 @@ def to_sequences(
 ) -> Batch:
     """Cuts consecutive episodes into zero-padded sequences, one per row.
 
-    >>> to_sequences({"x": np.arange(10)}, [5, 2, 3], max_len=4)["seq_lens"].tolist()
+    >>> mg.to_sequences({"x": np.arange(10)}, [5, 2, 3], max_len=4)["seq_lens"].tolist()
     [4, 1, 2, 3]
 
     Args:

@@ -16,8 +16,11 @@ def session_config(devices: Devices = None, *, threads: int | None = None) -> An
     It creates logical CPU devices as needed, lets GPU memory grow on demand, and allows soft
     placement, which embeddings and summaries need.
 
+    >>> mg.session_config(["/cpu:0", "/cpu:1"]).device_count["CPU"]
+    2
+
     Args:
-        devices: a count, a list of names, or None for every GPU.
+        devices: a count (up to 256), a list of names, or None for every GPU.
         threads: the CPU threads that share the work of one op. By default all cores, or 1 if CPU
             towers already fill them. Small models run faster with 1. TensorFlow takes this number
             from a process's first session.
@@ -65,6 +68,9 @@ def placement(
 
     The step is real: a training op changes the variables. Ops that TensorFlow folded away are not
     listed.
+
+    >>> list(mg.placement(sess, tf.strings.as_string(1)))
+    ['/job:localhost/replica:0/task:0/device:CPU:0']
 
     Returns:
         ``{full device name: [op names]}``.

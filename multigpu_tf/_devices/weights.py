@@ -50,7 +50,7 @@ def _is_variable(value: Any) -> bool:
 
 
 def get_weights(sess: Session, var_list: VarList = None) -> dict[str, np.ndarray]:
-    """The variables' values by checkpoint name, safe to pickle. Adds no op.
+    """The variables' values by checkpoint name, safe to pickle. Adds no op. See ``set_weights``.
 
     Args:
         sess: the session that holds the values.
@@ -64,6 +64,11 @@ def get_weights(sess: Session, var_list: VarList = None) -> dict[str, np.ndarray
 
 def set_weights(sess: Session, weights: Mapping[str, Any]) -> None:
     """Loads ``{name: array}`` into the variables of those names. Adds no op.
+
+    >>> w = v1.get_variable("w", [2])
+    >>> mg.set_weights(sess, {"w": [3, 4]})
+    >>> mg.get_weights(sess)["w"].tolist()
+    [3.0, 4.0]
 
     Raises:
         ValueError: a name, shape or dtype does not fit. No variable has changed then.

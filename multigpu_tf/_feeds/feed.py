@@ -127,6 +127,11 @@ class StagedFeed(Feed):
 
     Memory use is a few batches, so the data may be a memory map, a lazy array or a stream.
 
+    >>> feed = mg.StagedFeed(data, batch_size=2, devices=2)
+    >>> towers = mg.Towers(lambda shard: {"x": shard["x"]}, feed)
+    >>> [x.tolist() for x in feed.steps(sess, towers.outputs["x"], data, shuffle=False)]
+    [[1.0, 2.0], [6.0]]
+
     Args:
         example: any batch. Only its columns, row shapes and dtypes count.
         batch_size: the rows of one step, over all towers.
@@ -141,7 +146,7 @@ class ResidentFeed(Feed):
     """Loads the data onto the devices once per run, and gathers each batch there.
 
     Each GPU holds all rows, as any of them may fall to it; logical CPU devices share one copy.
-    New data, of any length, needs no new ops. The arguments are those of ``StagedFeed``.
+    New data, of any length, needs no new ops. It is built and used like ``StagedFeed``.
     """
 
     _kind = ResidentSupply

@@ -18,6 +18,10 @@ class Mean:
 
     A masked loss is ``Mean(losses, mask)``. The two broadcast against each other, and an element
     of weight 0 takes no part even if it is NaN.
+
+    >>> towers = mg.Towers(lambda shard: mg.Mean(shard["x"], shard["x"] > 1), data, devices=2)
+    >>> print(sess.run(towers.outputs["loss"]))
+    4.0
     """
 
     def __init__(self, value: Any, weight: Any = 1) -> None:
@@ -36,6 +40,10 @@ class Sum(_Reduction):
 
     With ``axis``, each tower reduces only those axes: ``axis=0`` adds up rows, and ``axis=()``
     adds the towers' tensors element by element, as a confusion matrix needs.
+
+    >>> towers = mg.Towers(lambda s: {"sum": mg.Sum(s["x"]), "max": mg.Max(s["x"])}, data, 2)
+    >>> print(*sess.run([towers.outputs["sum"], towers.outputs["max"]]))
+    9.0 6.0
     """
 
 
@@ -48,7 +56,7 @@ class Max(_Reduction):
 
 
 class First:
-    """Tower 0's value, for what does not depend on the rows."""
+    """Tower 0's value, for what does not depend on the rows. It wraps an output, like ``Sum``."""
 
     def __init__(self, value: Any) -> None:
         self.value = value

@@ -13,7 +13,7 @@ class History(Dict[str, List[float]]):
     Attributes:
         steps: updates applied.
         skipped: updates skipped as not finite.
-        examples: rows trained on, over all ranks.
+        examples: rows trained on, over all ranks. ``examples_per_second`` is over the whole call.
         seconds: time spent ``"loading"``, ``"waiting"`` for input, ``"computing"``, and on
             ``"other"`` work: validation, checkpoints and ``on_epoch``.
         path: in words, what ran and why: the loop or single steps, compiled or not, and where the

@@ -38,28 +38,34 @@ from multigpu_tf._variables.reduce import METHODS
 class Trainer:
     """Trains a tower function on N devices, to the weights that one device would reach.
 
-    The constructor builds every op but those of the default ``Saver``, so the graph may be
-    finalized after it. You create the session and initialize the variables.
+    You create the session and initialize the variables. The graph may be finalized after the
+    constructor; for checkpoints, create a ``Saver`` before that and pass it to ``fit``.
+
+    >>> trainer = mg.Trainer(tower, v1.train.GradientDescentOptimizer(0.5), data, 3, devices=2)
+    >>> sess.run(v1.global_variables_initializer())
+    >>> history = trainer.fit(sess, data, epochs=2, shuffle=False)
+    >>> print(history.steps, np.round(history["loss"], 3), trainer.evaluate(sess, data)["loss"])
+    2 [ 3.  -1.5] -6.0
 
     Args:
         tower_fn: as for ``Towers``. It is called twice per tower, for training and for evaluation,
             with an unknown number of rows.
         optimizer: a v1 optimizer for ``"loss"``, or a list of ``(loss, optimizer, var_list)``.
-            All gradients are computed before any is applied.
+            All gradients are computed before any is applied. ``apply_gradients`` is called once.
         example: any batch. Only its columns, row shapes and dtypes count.
         batch_size: the rows of one batch, over all towers and ranks.
         devices: a count, a list of names, or None for the group's devices or every GPU.
         feed: ``"staged"``, ``"resident"``, or ``"auto"``: resident for arrays of up to 512 MiB
-            that are not memory maps. On resident data many steps run in one ``Session.run``.
+            that are in memory. On resident data many steps run in one ``Session.run``.
         method: how gradients are added up; see ``average_gradients``.
         jit: whether to compile the step with XLA. Measure it: it can also be slower.
         dtypes: by column, a dtype to use in place of the example's.
         variable_device: a name or a device function. By default variables live with tower 0.
         var_list: the variables to train: a list, a scope name or a function that returns a list.
-        global_step: a variable to which each update adds one.
-        after_update: a function that builds and returns an op to follow each update.
+        global_step: a variable to which each update adds one, even if the optimizer ignores it.
+        after_update: a function, called once, that builds and returns an op to follow each update.
         clip_norm: the limit on the norm of each optimizer's merged gradient.
-        accumulate: the number of batches in one update.
+        accumulate: the number of batches in one update, up to 100,000.
         loss_scale: a number or ``"dynamic"``, for half-precision models.
         skip_nonfinite: whether to skip and count a step with NaN or infinity, and not raise.
         group: a ``multigpu_tf.distributed`` group, whose ranks each pass their own rows.
@@ -158,7 +164,8 @@ class Trainer:
             max_steps: stop after this many updates, those before a resume included.
             on_epoch: called with the history after each whole epoch; True stops the run.
             validation: data to evaluate after each epoch, for the ``"val_..."`` entries.
-            checkpoint_dir: where to save, at the end and every ``checkpoint_every`` updates.
+            checkpoint_dir: where to save, at the end and every ``checkpoint_every`` updates. Also
+                on SIGTERM or Ctrl-C, if this is the main thread and there is no other rank.
             checkpoint_every: updates between checkpoints.
             resume: go on from the newest checkpoint in ``checkpoint_dir``, if there is one.
             saver: a ``Saver``; its ``max_to_keep`` holds across restarts.
@@ -167,14 +174,15 @@ class Trainer:
             progress: whether to show a bar; by default only on a terminal.
 
         Returns:
-            A dict of one value per epoch, with the attributes ``steps``, ``skipped``,
-            ``examples``, ``examples_per_second`` and ``seconds``.
+            A ``History``: a dict of one value per epoch, whose ``path`` says what ran.
 
         Raises:
             ValueError: the data, a device or the checkpoint does not fit.
             FloatingPointError: a loss or gradient is not finite. The variables are as the last
                 good step left them.
-            OSError: a checkpoint could not be written. Earlier ones are intact.
+            OSError: a checkpoint could not be written, or another run is using the folder. Earlier
+                checkpoints are intact.
+            RuntimeError: another call of this trainer's ``fit`` is in progress.
         """
         program, peers = self._program, self._program.peers
         epochs = whole_number("epochs", epochs, 0)
@@ -236,7 +244,7 @@ class Trainer:
         """The merged outputs over all rows of ``data``, with ``is_training()`` False.
 
         Per-row outputs come in row order. In a group they cover this rank's rows, and all others
-        cover every rank's. No variable changes.
+        cover every rank's. No variable changes. Several threads may call it at once.
         """
         program = self._program
         with program.peers.watching():

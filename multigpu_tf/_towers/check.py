@@ -60,6 +60,10 @@ def check_towers(
     floating-point scalar output is treated as a loss. The trainable variables are nudged off their
     initial values, as zeros can hide a difference.
 
+    >>> mg.check_towers(lambda shard: tf.reduce_sum(shard["x"]), data, devices=2)
+    Traceback (most recent call last):
+    AssertionError: 2 towers differ from one device in:...wrap it in Sum.
+
     Args:
         tower_fn: as for ``Towers``.
         batch: a dict of arrays. A row count that the towers do not divide shows the most.

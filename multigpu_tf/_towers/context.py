@@ -54,7 +54,12 @@ def _require(caller: str) -> Tower:
 
 
 def tower_index() -> int:
-    """Inside a tower function, the index of the tower within this process."""
+    """Inside a tower function, the index of the tower within this process.
+
+    >>> towers = mg.Towers(lambda shard: {"by": shard["x"] * 0 + mg.tower_index()}, data, devices=2)
+    >>> sess.run(towers.outputs["by"]).tolist()
+    [0.0, 0.0, 1.0]
+    """
     return _require("tower_index()").index
 
 
@@ -62,5 +67,9 @@ def is_training() -> bool:
     """Inside a tower function, a Python bool: True for ``fit``, False for ``evaluate``.
 
     Under ``Towers`` it is the ``training`` argument.
+
+    >>> towers = mg.Towers(lambda shard: float(mg.is_training()), data, 2, training=False)
+    >>> print(sess.run(towers.outputs["loss"]))
+    0.0
     """
     return _require("is_training()").training

@@ -57,6 +57,10 @@ def batch_mean(x: Any, axis: Any = 0) -> Tensor:
     Every tower must make the same calls, outside any ``tf.cond`` or loop. Outside a tower function
     this is ``tf.reduce_mean``.
 
+    >>> towers = mg.Towers(lambda shard: {"x": shard["x"] - mg.batch_mean(shard["x"])}, data, 2)
+    >>> sess.run(towers.outputs["x"]).tolist()
+    [-2.0, -1.0, 3.0]
+
     Args:
         x: a floating-point tensor with the rows on axis 0.
         axis: an axis or a list of axes, which must include 0; None for all.
@@ -99,6 +103,10 @@ def sync_batch_norm(
 
     The variables are ``gamma``, ``beta``, ``moving_mean`` and ``moving_variance`` in the scope
     ``name``. The moving statistics are updated through ``UPDATE_OPS``, once a step.
+
+    >>> def normed(shard):
+    ...     return {"y": mg.sync_batch_norm(shard["x"][:, None], name="norm")}
+    >>> mg.check_towers(normed, data, devices=2)  # The same as on one device.
 
     Args:
         x: a tensor with the rows first and the channels last.

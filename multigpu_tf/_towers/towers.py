@@ -27,6 +27,13 @@ class Towers:
     Per-tower batch norm, random masks and losses that compare rows cannot be the same as on one
     device; ``check_towers`` shows such differences.
 
+    >>> towers = mg.Towers(tower, data, devices=2)
+    >>> update = v1.train.GradientDescentOptimizer(0.5).apply_gradients(towers.gradients())
+    >>> sess.run(v1.global_variables_initializer())
+    >>> sess.run(update)
+    >>> print(mg.get_weights(sess)["w"])
+    -0.5
+
     Args:
         tower_fn: takes a dict of tensors, and returns a dict of tensors (which may nest) or one
             tensor, which is ``"loss"``. It is called once per tower.
@@ -45,7 +52,8 @@ class Towers:
         shares: each tower's fraction of the rows: the ``weights`` for ``average_gradients``.
 
     Raises:
-        ValueError: a later tower creates a variable, or an output cannot be merged.
+        ValueError: a later tower creates a variable, or an output cannot be merged or is made
+            from outside tensors in place of the shard.
     """
 
     def __init__(

@@ -25,6 +25,11 @@ def average_gradients(
     Shards of different sizes need ``weights``, or the result is not the whole batch's gradient.
     ``Towers.gradients`` sees to that itself.
 
+    >>> w = v1.get_variable("w", [])
+    >>> tower_grads = [[(tf.constant(1.0), w)], [(tf.constant(5.0), w)]]
+    >>> print(sess.run(mg.average_gradients(tower_grads, weights=[3, 1])[0][0]))
+    2.0
+
     Args:
         tower_grads: one list of ``(gradient, variable)`` per tower.
         weights: one number or scalar tensor per tower, such as its row count. A tower of weight 0

@@ -1,4 +1,7 @@
-"""The same towers and trainer across processes and hosts. Needs TensorFlow 2."""
+"""The same towers and trainer across processes and hosts. Needs TensorFlow 2.
+
+>>> from multigpu_tf import distributed
+"""
 
 from multigpu_tf.distributed._errors import GroupError
 from multigpu_tf.distributed._group import Group

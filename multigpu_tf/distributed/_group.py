@@ -33,6 +33,10 @@ class Group(Member):
     Every rank must call the same operations in the same order. An operation raises
     ``GroupError`` if the ranks disagree, or if one is lost or later than the timeout.
 
+    >>> group = distributed.current()  # Outside any `join`, a group of one.
+    >>> print(group.rank, group.size, group.share(10), group.allgather(7))
+    0 1 10 [7]
+
     Attributes:
         rank: this process's number, from 0.
         local_rank: its number among the job's processes on this host.

@@ -46,10 +46,11 @@ def join(
         size: the number of processes.
 
     Raises:
-        RuntimeError: a rank did not join in time, or this process is in a group already.
+        GroupError: a rank did not join in time.
+        RuntimeError: this process is in a group already.
 
     Example:
-        >>> with join(devices=["/cpu:0"]) as group:
+        >>> with distributed.join(devices=["/cpu:0"]) as group:
         ...     group.allreduce(3, "sum")
         3
     """

@@ -1,17 +1,21 @@
 """Runs the examples in the README, the guides and the docstrings."""
 
+import ast
 import doctest
+import inspect
+import os
 import re
 
 import numpy as np
 import pytest
 
 import multigpu_tf as mg
-from multigpu_tf import _batches
+from multigpu_tf import distributed
 from tests.doc_examples import ROOT, code_blocks
 from tests.support import GPUS, assert_same_weights, v1
 
 PAGES = [ROOT / "README.rst", *sorted((ROOT / "docs").glob("*.rst"))]
+SOURCES = sorted((ROOT / "multigpu_tf").rglob("*.py"))
 needs_two_towers = pytest.mark.skipif(GPUS == 1, reason="the examples ask for two devices")
 
 
@@ -25,9 +29,59 @@ def run_page(page):
     return results
 
 
-def test_docstrings():
-    outcome = doctest.testmod(_batches)
-    assert outcome.attempted and not outcome.failed
+PUBLIC = {name: getattr(package, name) for package in (mg, distributed) for name in package.__all__}
+# The example that serves a name without one of its own.
+SERVED_BY = {
+    "First": "Sum",
+    "History": "Trainer",
+    "Max": "Sum",
+    "Min": "Sum",
+    "ResidentFeed": "StagedFeed",
+    "current": "Group",
+    "get_weights": "set_weights",
+}
+NEED_SEVERAL_PROCESSES = {"GroupError", "launch"}
+
+
+@needs_two_towers
+@pytest.mark.parametrize("name", sorted(set(PUBLIC) - set(SERVED_BY) - NEED_SEVERAL_PROCESSES))
+def test_docstring_example(name, monkeypatch):
+    for variable in list(os.environ):
+        if re.match("TF_CONFIG|RANK|WORLD_SIZE|OMPI_|PMI_|SLURM_", variable):
+            monkeypatch.delenv(variable)  # `join` must find no job to join.
+    text = inspect.getdoc(PUBLIC[name])
+    assert ">>>" in text
+    text = "\n\n".join([mg.__doc__, distributed.__doc__, text])
+    test = doctest.DocTestParser().get_doctest(text, {}, name, None, 0)
+    with v1.Graph().as_default():
+        outcome = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test, clear_globs=False)
+    test.globs["sess"].close()
+    assert not outcome.failed
+
+
+def test_no_example_is_left_out():
+    in_source = sum(path.read_text(encoding="utf-8").count(">>> ") for path in SOURCES)
+    tested = [mg, distributed, *(PUBLIC[name] for name in set(PUBLIC) - set(SERVED_BY))]
+    assert in_source == sum(each.__doc__.count(">>> ") for each in tested)
+
+
+def message_texts():
+    """The string literals of the source, less the docstrings."""
+    for path in SOURCES:
+        nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        for node in nodes:
+            if type(node).__name__ in ("Str", "Constant") and node not in docstrings:
+                yield str(ast.literal_eval(node))
+
+
+def test_troubleshooting_quotes_messages_that_exist():
+    page = (ROOT / "docs/troubleshooting.rst").read_text(encoding="utf-8")
+    terms = re.findall(r"^(``.+``)\n    \S", page, re.M)
+    quotes = [quote for term in terms for quote in re.findall("``(.+?)``", term)]
+    assert len(terms) == len(re.findall(r"^\S.*\n    \S", page, re.M)) > 30
+    source = "\n".join(message_texts())
+    assert [part for quote in quotes for part in quote.split(" ... ") if part not in source] == []
 
 
 @needs_two_towers
@@ -42,6 +96,7 @@ def test_both_ways_in_the_readme_find_the_same_weights():
 def test_porting_keeps_the_weights():
     names = run_page("docs/porting.rst")[-1]
     assert_same_weights(names["with_towers"], names["before"])
+    assert_same_weights(names["averaged"], names["before"])
     assert_same_weights(names["with_trainer"], names["before"])
 
 
@@ -56,11 +111,12 @@ def test_long_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     first, again = (run_page("docs/training.rst")[-1]["history"] for _ in range(2))
     assert first.steps > 0 and again.steps == 0 and again == first
+    assert first.path.startswith("the loop")
 
 
 def test_the_reference_covers_every_name():
     text = (ROOT / "docs/api.rst").read_text(encoding="utf-8")
-    assert [name for name in mg.__all__ if f"``{name}(" not in text] == []
+    assert [name for name in PUBLIC if not re.search(rf"``{name}(\(|``\n    )", text)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

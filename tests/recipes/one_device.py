@@ -23,7 +23,7 @@ def Mean(values, weights):
     return tf.reduce_sum(values * weights) / tf.reduce_sum(weights)
 
 
-def sync_batch_norm(x, name):
+def sync_batch_norm(x, name, training=True):
     with v1.variable_scope(name):
         beta, moving_mean, gamma, moving_variance = (
             v1.get_variable(key, initializer=tf.fill([int(x.shape[1])], start), trainable=trained)
@@ -34,6 +34,8 @@ def sync_batch_norm(x, name):
                 ("moving_variance", 1.0, False),
             ]
         )
+    if not training:
+        return tf.nn.batch_normalization(x, moving_mean, moving_variance, beta, gamma, 1e-3)
     mean, variance = tf.nn.moments(x, [0])
     for moving, value in [(moving_mean, mean), (moving_variance, variance)]:
         v1.add_to_collection(v1.GraphKeys.UPDATE_OPS, moving.assign_add(0.01 * (value - moving)))
@@ -49,6 +51,7 @@ class Trainer:
         batch_size,
         devices,
         dtypes=None,
+        var_list=None,
         global_step=None,
         after_update=None,
         loss_scale=None,  # Changes nothing but rounding.
@@ -60,8 +63,9 @@ class Trainer:
         }
         outputs = tower(self._inputs)
         loss = outputs["loss"] if isinstance(outputs, dict) else outputs
+        update = optimizer.minimize(loss, var_list=v1.trainable_variables(var_list))
         # One run each, so that their order is beyond doubt.
-        self._runs = [v1.get_collection(v1.GraphKeys.UPDATE_OPS), optimizer.minimize(loss)]
+        self._runs = [v1.get_collection(v1.GraphKeys.UPDATE_OPS), update]
         if global_step is not None:
             self._runs.append(global_step.assign_add(1))
         if after_update is not None:

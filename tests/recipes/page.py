@@ -38,8 +38,6 @@ def recipe(title):
             pytest.skip("needs tf-keras")
     else:
         code = code.replace("import tf_keras as keras", "keras = tf.keras")
-    if title == "tf.Module" and VERSION < (2, 0):
-        code = edited(code, ', name="', ', use_resource=True, name="')
     return code
 
 

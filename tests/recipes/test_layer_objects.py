@@ -26,14 +26,14 @@ def layers():
     return v1.layers
 
 
-def check(caplog, make_tower, towers):
+def check(make_tower, towers):
     data = table(23)
     expected = train_plainly(lambda shard: make_tower()(shard), sgd(0.1), batches(data, 7, 2))
     trainer = mg.Trainer(make_tower(), sgd(0.1), data, 7, devices(towers))
     with session(towers) as sess:
-        trainer.fit(sess, data, 2, shuffle=False)
+        history = trainer.fit(sess, data, 2, shuffle=False)
         assert_same_weights(mg.get_weights(sess), expected)
-    assert "one step per call" not in caplog.text
+    assert history.path.startswith("the loop")
 
 
 def dense(layers, units, name):
@@ -48,17 +48,17 @@ def error(prediction, shard):
     return loss + v1.losses.get_regularization_loss()
 
 
-def test_each_regularizer_counts_once(caplog, layers):
+def test_each_regularizer_counts_once(layers):
     def make_tower():
         first, second = dense(layers, 3, "fc"), dense(layers, 1, "out_fc")
         return lambda shard: error(second(v1.tanh(first(shard["x"]))), shard)
 
-    check(caplog, make_tower, 3)
+    check(make_tower, 3)
 
 
-def test_only_this_calls_updates_run(caplog, layers):
+def test_only_this_calls_updates_run(layers):
     def make_tower():
         norm, head = layers.BatchNormalization(momentum=0.5, name="bn"), dense(layers, 1, "head")
         return lambda shard: error(head(norm(shard["x"], training=True)), shard)
 
-    check(caplog, make_tower, 1)
+    check(make_tower, 1)

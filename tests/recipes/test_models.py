@@ -29,14 +29,14 @@ def compare(feed, *blocks, tolerance=1e-5):
 
 @pytest.mark.parametrize("feed", ["staged", "resident"])
 @pytest.mark.parametrize("title", MODELS)
-def test_recipe_gives_one_devices_weights_and_keeps_the_loop(title, feed, caplog):
+def test_recipe_gives_one_devices_weights_and_keeps_the_loop(title, feed):
     blocks = [TWIN_SHARDS] * (title in PER_TOWER) + [recipe(title)]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         towers = compare(feed, *blocks, tolerance=2e-3 if title == HALF else 1e-5)
     for name, value in towers.end.items():
         assert np.any(value != towers.start[name]), f"{name} never changed"
-    assert "one step per call" not in caplog.text
+    assert towers.history.path.startswith("the loop") == (feed == "resident")
     assert not [str(w.message) for w in caught if "moving_mean" in str(w.message)]
 
 
@@ -49,9 +49,9 @@ def test_per_tower_statistics_follow_the_first_tower_once_a_step(title):
     np.testing.assert_allclose(moving_mean, 0.01 * (towers.x[:16] @ kernel).mean(0), atol=1e-7)
 
 
-def test_a_rate_tensor_gives_the_same_weights_one_step_per_call(caplog):
-    compare("resident", edited(recipe(SCHEDULE), "AdamOptimizer(rate)", "AdamOptimizer(rate())"))
-    assert "one step per call" in caplog.text
+def test_a_function_that_builds_the_rate_keeps_the_loop_too():
+    code = edited(recipe(SCHEDULE), "AdamOptimizer(rate)", "AdamOptimizer(lambda: 1 * rate)")
+    assert compare("resident", code).history.path.startswith("the loop")
 
 
 def test_loss_scale_rescues_gradients_that_float16_loses():
@@ -98,10 +98,9 @@ def test_the_averages_restore_in_place_of_the_weights():
 
 
 @pytest.mark.parametrize("title", ["Keras 2 (tf-keras)", "Keras 3"])
-def test_keras_layers_may_build_themselves_in_the_first_tower(title, caplog):
+def test_keras_layers_may_build_themselves_in_the_first_tower(title):
     code = "\n".join(line for line in recipe(title).splitlines() if ".build(" not in line)
-    compare("resident", TWIN_SHARDS, code)
-    assert "one step per call" not in caplog.text
+    assert compare("resident", TWIN_SHARDS, code).history.path.startswith("the loop")
 
 
 @pytest.mark.parametrize("title", ["Keras 2 (tf-keras)", "Keras 3"])

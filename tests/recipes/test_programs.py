@@ -13,6 +13,8 @@ from .test_models import MODELS
 v1 = tf.compat.v1
 
 BEST = "The best checkpoint by validation"
+FINE_TUNING = "Fine-tuning with frozen layers"
+EXPORT = "Exporting a SavedModel"
 READERS = ["As tensors for Towers", "As a stream for fit"]
 MONITORED = "MonitoredTrainingSession"
 PLAIN = "trainer = mg.Trainer(tower, v1.train.AdamOptimizer(0.01), data, 32, devices=1)"
@@ -24,7 +26,7 @@ def saved(path):
 
 
 def test_every_recipe_has_a_test():
-    assert set(RECIPES) == {*MODELS, BEST, "TFRecords", *READERS, MONITORED}
+    assert set(RECIPES) == {*MODELS, BEST, FINE_TUNING, EXPORT, "TFRecords", *READERS, MONITORED}
 
 
 @pytest.mark.parametrize("title", READERS)
@@ -34,7 +36,7 @@ def test_tfrecords_give_the_weights_of_the_arrays(title):
 
 
 @pytest.mark.parametrize("feed", ["staged", "resident"])
-def test_the_best_checkpoint_is_the_epoch_of_least_validation_loss(feed, caplog):
+def test_the_best_checkpoint_is_the_epoch_of_least_validation_loss(feed):
     towers = run(in_order(feed), recipe(BEST))
     losses = towers.history["val_loss"]
     best_epoch = 1 + np.argmin(losses)
@@ -50,7 +52,40 @@ def test_the_best_checkpoint_is_the_epoch_of_least_validation_loss(feed, caplog)
     logits = towers.validation["x"] @ plain.end["kernel"]
     chosen = logits[np.arange(len(logits)), towers.validation["y"]]
     assert min(losses) == pytest.approx(np.mean(np.log(np.exp(logits).sum(1)) - chosen), abs=1e-4)
-    assert "one step per call" not in caplog.text
+    assert towers.history.path.startswith("the loop") == (feed == "resident")
+
+
+@pytest.mark.parametrize("feed", ["staged", "resident"])
+def test_fine_tuning_trains_the_head_and_leaves_the_body_as_pretrained(feed):
+    towers = run(in_order(feed), recipe(FINE_TUNING))
+    pretrained = saved("./pretrained")
+    body = {name: value for name, value in towers.end.items() if name.startswith("body/")}
+    assert len(body) == 5, "a kernel and a batch norm, with no optimizer slots"
+    for name, value in body.items():
+        np.testing.assert_array_equal(value, pretrained[name])
+        assert np.any(value != towers.start[name])
+    assert towers.history["loss"][1] < towers.history["loss"][0] < np.log(3)
+    assert towers.history.path.startswith("the loop") == (feed == "resident")
+    assert_same_weights(towers.end, run(one_device, recipe(FINE_TUNING), start=towers.start).end)
+
+
+def test_the_saved_model_predicts_with_one_devices_weights_on_any_device():
+    towers = run(in_order(), recipe(EXPORT))
+    training = recipe(EXPORT).partition("    weights = ")[0]
+    plain = run(one_device, training, start=towers.start).end
+    hidden = towers.x @ plain["hidden"] - plain["norm/moving_mean"]
+    hidden *= plain["norm/gamma"] / np.sqrt(plain["norm/moving_variance"] + 1e-3)
+    odds = np.exp(np.tanh(hidden + plain["norm/beta"]) @ plain["logits"])
+
+    with tf.Graph().as_default(), v1.Session() as sess:
+        model = v1.saved_model.load(sess, ["serve"], "export")
+        signature = model.signature_def["serving_default"]
+        feed_dict = {signature.inputs["x"].name: towers.x}
+        predicted = sess.run(signature.outputs["probabilities"].name, feed_dict)
+    np.testing.assert_allclose(predicted, odds / odds.sum(1, keepdims=True), atol=1e-5)
+    assert not [node.name for node in model.graph_def.node if "Adam" in node.name]
+    # The saver pins its own ops to the first CPU.
+    assert {node.device for node in model.graph_def.node} <= {"", "/device:CPU:0"}
 
 
 @pytest.mark.parametrize("feed", ["staged", "resident"])
