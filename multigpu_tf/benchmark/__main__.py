@@ -11,10 +11,11 @@ import tempfile
 from pathlib import Path
 from typing import Any, Sequence
 
-from . import _flags, _lineup, _report, _scaling, _traces
+from . import _flags, _lineup, _real_scaling, _report, _scaling, _traces
 from ._check_plan import run_check
 from ._processes import Failed, run_apart
 from ._race import Race, verdict
+from ._simulate import command
 from ._workloads import Workload
 
 FORMAT_VERSION = 1
@@ -35,6 +36,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if flags.explain is not None:
             results = _explain(flags.explain)
+        elif flags.simulate:
+            results, failures = command.simulate(flags)
+        elif flags.calibrate or flags.real_scaling:
+            results, failures = _on_own_hardware(flags)
         else:
             results, failures = _checks(flags) if flags.checks else _races(flags)
     except _UsageError as error:
@@ -77,21 +82,55 @@ def _checks(flags: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
     return {"machine": machine, "checks": checks}, failures
 
 
+def _on_own_hardware(flags: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
+    """The modes in which every tower has a core or a GPU to itself."""
+    machine = _machine(flags)
+    tower_counts = sorted({1, *_tower_counts(flags, machine)})
+    gpus, cores = machine["gpus"], len(_real_scaling.usable_cores())
+    if not gpus and cores < tower_counts[-1]:
+        raise _UsageError(
+            f"{tower_counts[-1]} towers need a core each, and {cores} can be pinned here"
+        )
+    if flags.calibrate:
+        results, failures = command.calibrate(flags, tower_counts, gpus)
+        return {"machine": machine, **results}, failures
+    reports, failures = [], []
+    for model in flags.model:
+        workload = Workload.named(model, flags.width, flags.tower_rows)
+        entries = _entries(flags, workload, tower_counts[-1], machine)
+        reports.append(_real_scaling.measure(workload, tower_counts, entries, not gpus, flags))
+        print(_report.real_scaling_text(reports[-1]), flush=True)
+        failures += _real_scaling.failures(reports[-1])
+    return {"machine": machine, "settings": _settings(flags), "real_scaling": reports}, failures
+
+
+def _entries(
+    flags: argparse.Namespace, workload: Workload, towers: int, machine: dict[str, Any]
+) -> list[_lineup.Entry]:
+    jit, tuned = flags.jit or flags.peers, flags.threads == "tuned"
+    ours = _lineup.our_entries(flags.feed, flags.method, flags.workers, jit, tuned)
+    processors = machine["gpus"] or machine["cores"]
+    tables = _lineup.table_modes(towers, flags.workers, processors) if workload.tables() else []
+    return ours + _lineup.peer_entries(flags.peers, flags.workers, tuned, tables)
+
+
+def _settings(flags: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(flags, name) for name in ("rounds", "seconds", "threads")}
+
+
 def _races(flags: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
     workloads = [Workload.named(model, flags.width, flags.batch_size) for model in flags.model]
     _check_batches(workloads, max(flags.devices or [1]) * flags.workers)
     machine = _machine(flags)
     tower_counts = _tower_counts(flags, machine)
     _check_batches(workloads, tower_counts[-1] * flags.workers)
-    jit, tuned = flags.jit or flags.peers, flags.threads == "tuned"
-    entries = _lineup.our_entries(flags.feed, flags.method, flags.workers, jit, tuned)
-    entries += _lineup.peer_entries(flags.peers, flags.workers, tuned)
     traced = _lineup.main_feed(flags.feed)
 
     rows, failures = [], []
     for workload in workloads:
         for towers in tower_counts:
             race = Race(workload, towers, flags.workers, flags.rounds, flags.seconds, flags.timeout)
+            entries = _entries(flags, workload, towers, machine)
             row = _row(race, race.run(entries), machine)
             print(_report.row_text(row), flush=True)
             label = f"{workload.model}, --devices {towers}"
@@ -113,8 +152,7 @@ def _races(flags: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
     timeline = flags.timeline if any(row["trace"] for row in rows) else None
     if timeline:
         print(f"\nTimeline: {timeline} (open it in chrome://tracing or Perfetto)")
-    settings = {name: getattr(flags, name) for name in ("rounds", "seconds", "threads")}
-    results = {"machine": machine, "settings": settings, "rows": rows, "scaling": scaling}
+    results = {"machine": machine, "settings": _settings(flags), "rows": rows, "scaling": scaling}
     return {**results, "timeline": timeline}, failures
 
 

@@ -15,7 +15,7 @@ import multigpu_tf as mg
 
 from ._ours import Fit, StagedSteps
 from ._processes import Skipped
-from ._runner import adam, v1
+from ._runner import v1
 from ._workloads import Workload
 
 MEGABYTE = 1e6
@@ -87,10 +87,11 @@ def graph(towers: int, variables: int) -> dict[str, Any]:
             return tf.reduce_mean(x)
 
         example = {"x": np.zeros((1, 4), np.float32)}
+        optimizer = v1.train.AdamOptimizer()
         # Named devices need not exist while a graph is built.
         devices = [f"/gpu:{index}" for index in range(towers)]
         with tf.Graph().as_default() as built:
-            seconds = _seconds(lambda: mg.Trainer(tower, adam(), example, 64, devices))
+            seconds = _seconds(lambda: mg.Trainer(tower, optimizer, example, 64, devices))
         return seconds, len(built.get_operations())
 
     build(2, 2)  # Pays for the imports that TensorFlow puts off.

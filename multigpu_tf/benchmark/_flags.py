@@ -4,14 +4,26 @@ from __future__ import annotations
 
 import argparse
 import math
+import re
 from pathlib import Path
-from typing import Any, Callable, Iterable, Sequence
+from typing import Callable, Iterable, Sequence
 
 from ._check_plan import CHECKS
-from ._workloads import MODELS
+from ._models import MODELS
+from ._simulate.hardware import MEANINGS, PRESETS
 
 FEEDS = ("staged", "resident")
 METHODS = ("concat", "add_n", "packed", "nccl", "auto")
+
+# What runs in place of a race, and the flags that each such mode takes beside --json.
+_BY_TOWER = ("model", "devices", "tower_rows", "width", "method", "timeout")
+MODE_FLAGS = {
+    "explain": (),
+    "checks": ("devices", "feed", "timeout"),
+    "real_scaling": (*_BY_TOWER, "rounds", "seconds", "feed", "jit", "peers", "threads"),
+    "simulate": (*_BY_TOWER, "traced_rows", *MEANINGS),
+    "calibrate": (*_BY_TOWER, "traced_rows", "rounds", "seconds"),
+}
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -21,13 +33,24 @@ def make_parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument_group("what is trained").add_argument
-    add("--model", type=_names(MODELS), default=["policy"], help=_any_of(MODELS, "policy"))
+    add(
+        "--model",
+        type=_models,
+        default=["policy"],
+        help=_any_of(MODELS, "policy") + "; with --simulate also MODULE:FUNCTION",
+    )
     add(
         "--devices",
         type=_counts,
         help="tower counts, as in 1,2,4 (default: 1,2, or 1 and all GPUs)",
     )
     add("--batch-size", type=_count, metavar="N", help="the global batch (default: the model's)")
+    add(
+        "--tower-rows",
+        type=_count,
+        metavar="N",
+        help="each tower's batch, for --real-scaling, --simulate and --calibrate",
+    )
     add("--width", type=_count, metavar="N", help="hidden units, or the first layer's channels")
 
     add = parser.add_argument_group("who runs").add_argument
@@ -73,15 +96,34 @@ def make_parser() -> argparse.ArgumentParser:
         const=list(CHECKS),
         help="side measurements: " + _any_of(CHECKS, "all"),
     )
+    add("--real-scaling", action="store_true", help="time N towers on N cores, or on N GPUs")
+    add(
+        "--simulate",
+        type=_names(PRESETS),
+        nargs="?",
+        const=list(PRESETS),
+        help="predict a step on GPUs that need not be here: " + _any_of(PRESETS, "both"),
+    )
+    add("--calibrate", action="store_true", help="simulate this machine, beside a measurement")
+
+    add = parser.add_argument_group("what is simulated").add_argument
+    add("--traced-rows", type=_count, metavar="N", help="the most rows a tower really computes")
+    for field, meaning in MEANINGS.items():
+        number = _not_negative if field.endswith("_us") else _positive
+        add(_dashed(field), type=number, metavar="X", help=meaning)
     return parser
 
 
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argparse.Namespace:
     flags = parser.parse_args(argv)
-    if flags.explain is not None:
-        _allow_only(parser, flags, "explain", "json")
-    elif flags.checks:
-        _allow_only(parser, flags, "checks", "json", "devices", "feed", "timeout")
+    _check_mode(parser, flags)
+    if flags.traced_rows == 1 and flags.tower_rows != 1:
+        parser.error("--traced-rows must be 2 or more: shapes are extended from two batch sizes")
+    users = [model for model in flags.model if ":" in model]
+    if users and not flags.simulate:
+        parser.error(f"--model {users[0]} needs --simulate")
+    if users and (flags.width or flags.method):
+        parser.error(f"--width and --method do not reach {users[0]}; set them in the function")
     if flags.plot:
         _check_plot(parser, flags.plot)
     if flags.feed is None:
@@ -91,10 +133,19 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argpar
     return flags
 
 
-def _allow_only(parser: argparse.ArgumentParser, flags: Any, mode: str, *others: str) -> None:
-    for name, value in vars(flags).items():
-        if name not in (mode, *others) and value != parser.get_default(name):
-            parser.error(f"--{name.replace('_', '-')} has no meaning with --{mode}")
+def _check_mode(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> None:
+    given = [name for name, value in vars(flags).items() if value != parser.get_default(name)]
+    mode = next((name for name in given if name in MODE_FLAGS), None)
+    for name in given:
+        if mode and name not in (mode, "json", *MODE_FLAGS[mode]):
+            parser.error(f"{_dashed(name)} has no meaning with {_dashed(mode)}")
+        if not mode and name in ("tower_rows", "traced_rows", *MEANINGS):
+            modes = [_dashed(other) for other, names in MODE_FLAGS.items() if name in names]
+            parser.error(f"{_dashed(name)} needs {' or '.join(modes)}")
+
+
+def _dashed(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def _check_plot(parser: argparse.ArgumentParser, path: str) -> None:
@@ -121,6 +172,11 @@ def _names(known: Iterable[str]) -> Callable[[str], list[str]]:
     return names
 
 
+def _models(text: str) -> list[str]:
+    users = [name for name in text.split(",") if re.fullmatch(r"\w+(\.\w+)*:\w+", name)]
+    return _names([*MODELS, *users])(text)
+
+
 def _checks(text: str) -> list[str]:
     return list(CHECKS) if text == "all" else _names(CHECKS)(text)
 
@@ -135,11 +191,27 @@ def _counts(text: str) -> list[int]:
     return sorted({_count(part) for part in text.split(",")})
 
 
-def _seconds(text: str) -> float:
+def _number(text: str) -> float:
     try:
-        seconds = float(text)
+        return float(text)
     except ValueError:
-        seconds = math.nan
+        return math.nan
+
+
+def _positive(text: str) -> float:
+    if not 0 < _number(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a number above 0, got {text!r}")
+    return float(text)
+
+
+def _not_negative(text: str) -> float:
+    if not 0 <= _number(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a number of 0 or more, got {text!r}")
+    return float(text)
+
+
+def _seconds(text: str) -> float:
+    seconds = _number(text)
     if not 0 < seconds <= 86400:
         raise argparse.ArgumentTypeError(f"expected seconds above 0, up to a day, got {text!r}")
     return seconds

@@ -50,23 +50,41 @@ def trainer_target(workers: int) -> str:
     return "_ours.Fit" if workers == 1 else "_ours.GroupFit"
 
 
-def peer_entries(all_peers: bool, workers: int, tuned: bool) -> list[Entry]:
-    def peer(name: str, target: str, threads: list[tuple[int, int]], **options: Any) -> Entry:
+def table_modes(towers: int, workers: int, processors: int) -> list[str]:
+    """The ways to keep embedding tables that can be a strategy's fastest; see ``Mirrored``."""
+    if workers > 1:
+        return ["gathered", "packed"]
+    # With more towers than cores or GPUs, copies would only repeat the update on the same ones.
+    return ["single", "gathered"] if 1 < towers <= processors else ["single"]
+
+
+def peer_entries(
+    all_peers: bool, workers: int, tuned: bool, tables: Sequence[str] = ()
+) -> list[Entry]:
+    """A strategy tries each of ``tables`` with each thread setting."""
+    ways = [{"tables": mode} for mode in tables] or [{}]
+
+    def peer(
+        name: str,
+        target: str,
+        threads: list[tuple[int, int]],
+        ways: Sequence[dict[str, Any]] = ({},),
+    ) -> Entry:
         tried = threads if tuned else threads[:1]
-        return Entry(name, False, target, [{"threads": pair, **options} for pair in tried])
+        return Entry(name, False, target, [{"threads": t, **way} for t in tried for way in ways])
 
     def with_and_without_xla(name: str, target: str) -> list[Entry]:
         return [
-            peer(name, target, STRATEGY_THREADS),
-            peer(f"{name}+xla", target, STRATEGY_THREADS, xla=True),
+            peer(name, target, STRATEGY_THREADS, ways),
+            peer(f"{name}+xla", target, STRATEGY_THREADS, [{**way, "xla": True} for way in ways]),
         ]
 
     if workers > 1:
-        return with_and_without_xla("multiworker", "_strategies.MultiWorkerMirrored")
-    entries = [peer("feed_dict", "_feed_dict.FeedDictLoop", SESSION_THREADS)]
+        return with_and_without_xla("multiworker", "_peers.strategies.MultiWorkerMirrored")
+    entries = [peer("feed_dict", "_peers.feed_dict.FeedDictLoop", SESSION_THREADS)]
     if all_peers:
-        entries += with_and_without_xla("mirrored", "_strategies.Mirrored")
-        entries.append(peer("rllib", "_rllib.TowerStack", SESSION_THREADS))
+        entries += with_and_without_xla("mirrored", "_peers.strategies.Mirrored")
+        entries.append(peer("rllib", "_peers.rllib.TowerStack", SESSION_THREADS))
     return entries
 
 

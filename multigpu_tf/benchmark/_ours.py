@@ -9,14 +9,18 @@ import tensorflow as tf
 
 import multigpu_tf as mg
 
-from ._runner import SessionRunner, adam, get_variables, row_losses, v1
+from ._runner import SessionRunner, forward, get_variables, move_averages, optimizer, v1
 from ._workloads import Workload
 
 
 def tower_fn(workload: Workload) -> Callable[[dict[str, Any]], Any]:
     def tower(shard: dict[str, Any]) -> Any:
-        variables = get_variables(workload)
-        return tf.reduce_mean(row_losses(workload.model, variables, shard["x"], shard["y"]))
+        weights, averages = get_variables(workload)
+        losses, statistics = forward(workload, weights, shard["x"], shard["y"])
+        if mg.is_training() and mg.tower_index() == 0:  # Only tower 0's updates would run.
+            for update in move_averages(averages, statistics):
+                v1.add_to_collection(v1.GraphKeys.UPDATE_OPS, update)
+        return tf.reduce_mean(losses)
 
     return tower
 
@@ -32,7 +36,9 @@ class StagedSteps(SessionRunner):
         with tf.Graph().as_default():
             self.feed = mg.StagedFeed(self.data, workload.batch_size, towers)
             replicas = mg.Towers(tower_fn(workload), self.feed)
-            step = adam().apply_gradients(replicas.gradients(method=method))
+            step = optimizer(workload).apply_gradients(replicas.gradients(method=method))
+            if workload.statistics():
+                step = tf.group(step, replicas.update_op)
             self.fetches = [replicas.outputs["loss"], step]
             self.start(v1.Session(config=mg.session_config(towers, threads=threads)))
 
@@ -52,7 +58,12 @@ class Fit(SessionRunner):
         self.data = workload.data()
         with tf.Graph().as_default():
             self.trainer = mg.Trainer(
-                tower_fn(workload), adam(), self.data, workload.batch_size, towers, **options
+                tower_fn(workload),
+                optimizer(workload),
+                self.data,
+                workload.batch_size,
+                towers,
+                **options,
             )
             self.start(v1.Session(config=mg.session_config(towers, threads=threads)))
 
@@ -79,6 +90,11 @@ class GroupFit(Fit):
         self.data = workload.shard_data(size)[rank]
         with tf.Graph().as_default():
             self.trainer = mg.Trainer(
-                tower_fn(workload), adam(), self.data, workload.batch_size, group=group, **options
+                tower_fn(workload),
+                optimizer(workload),
+                self.data,
+                workload.batch_size,
+                group=group,
+                **options,
             )
             self.start(group.session())

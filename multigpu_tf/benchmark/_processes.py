@@ -17,7 +17,7 @@ import socket
 import time
 import traceback
 import warnings
-from typing import Any
+from typing import Any, Sequence
 
 CLOSE_SECONDS = 10
 
@@ -42,9 +42,16 @@ class Remote:
 
     ``target`` is ``"module.name"`` within this package, so that the caller need not import
     TensorFlow. The processes start at once; ``wait`` gives what they built a chance to fail.
+    Given ``cores``, they run on no others.
     """
 
-    def __init__(self, target: str, arguments: list[dict[str, Any]], timeout: float) -> None:
+    def __init__(
+        self,
+        target: str,
+        arguments: list[dict[str, Any]],
+        timeout: float,
+        cores: Sequence[int] | None = None,
+    ) -> None:
         self.timeout = timeout
         self._processes = []
         self._pipes = []
@@ -53,7 +60,7 @@ class Remote:
         for own_arguments in arguments:
             ours, theirs = context.Pipe()
             process = context.Process(
-                target=_serve, args=(theirs, target, own_arguments), daemon=True
+                target=_serve, args=(theirs, target, own_arguments, cores), daemon=True
             )
             process.start()
             theirs.close()
@@ -154,16 +161,18 @@ def _context() -> Any:
 
 
 def _find(target: str) -> Any:
-    module, name = target.split(".")
+    module, name = target.rsplit(".", 1)
     return getattr(importlib.import_module(f"{__package__}.{module}"), name)
 
 
-def _serve(pipe: Any, target: str, arguments: dict[str, Any]) -> None:
+def _serve(pipe: Any, target: str, arguments: dict[str, Any], cores: Sequence[int] | None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C the parent ends us.
     os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"  # The runners share the GPUs' memory.
     warnings.filterwarnings("ignore", "No GPU")  # The report says so, once.
     logging.getLogger("tensorflow").addFilter(lambda record: record.levelno >= logging.ERROR)
     try:
+        if cores:  # Before TensorFlow starts its threads, which inherit this.
+            os.sched_setaffinity(0, cores)
         served = _find(target)(**arguments)
         pipe.send((None, None))
         while True:

@@ -23,35 +23,19 @@ class Race:
     rounds: int
     seconds: float
     timeout: float
+    cores: Sequence[int] | None = None
 
     def start(self, target: str, setup: dict[str, Any]) -> Remote:
         arguments = {"workload": self.workload, "towers": self.towers, **setup}
         if self.workers == 1:
-            return Remote(target, [arguments], self.timeout + self.seconds)
+            return Remote(target, [arguments], self.timeout + self.seconds, self.cores)
         addresses = free_addresses(self.workers)
         ranks = [dict(arguments, rank=rank, addresses=addresses) for rank in range(self.workers)]
         return Remote(target, ranks, self.timeout + self.seconds)
 
     def run(self, entries: Sequence[Entry]) -> list[dict[str, Any]]:
         """One result for each entry. An entry that cannot run does not stop the others."""
-        with contextlib.ExitStack() as stack:
-            teams = [
-                [
-                    stack.enter_context(contextlib.closing(_Lane(self, entry, s)))
-                    for s in entry.setups
-                ]
-                for entry in entries
-            ]
-            everyone = [lane for team in teams for lane in team]
-            # All building and compiling ends here, before any clock starts.
-            for lane in everyone:
-                lane.begin_warm_up()
-            for lane in everyone:
-                lane.end_warm_up()
-            lanes = [self._fastest(team) for team in teams]
-            for lane in _in_turns(lanes, self.rounds):
-                lane.rounds.append(lane.measure(self.seconds))
-            return [lane.result() for lane in lanes]
+        return run_together([(self, entry) for entry in entries])
 
     def trace(self, setup: dict[str, Any], paths: Sequence[str]) -> None:
         """Writes the timeline of one warmed-up step of a ``Trainer`` to each path."""
@@ -61,18 +45,39 @@ class Race:
             for path in paths:
                 remote.call("trace", path)
 
-    def _fastest(self, team: list[_Lane]) -> _Lane:
-        """Finds each setup's pace in short heats that are not counted, and keeps the best."""
-        for lane in team:
-            lane.measure(0)
-        best = dict.fromkeys(team, 0.0)
-        for lane in _in_turns(team, HEATS if len(team) > 1 else 1):
-            best[lane] = max(best[lane], lane.measure(self.seconds / 6))
-        winner = max(team, key=lambda lane: -1 if lane.problem else best[lane])
-        for lane in team:
-            if lane is not winner:
-                lane.close()
-        return winner
+
+def run_together(starts: Sequence[tuple[Race, Entry]]) -> list[dict[str, Any]]:
+    """``Race.run`` for entries of several races, in the first race's rounds."""
+    rounds, seconds = starts[0][0].rounds, starts[0][0].seconds
+    with contextlib.ExitStack() as stack:
+        teams = [
+            [stack.enter_context(contextlib.closing(_Lane(race, entry, s))) for s in entry.setups]
+            for race, entry in starts
+        ]
+        everyone = [lane for team in teams for lane in team]
+        # All building and compiling ends here, before any clock starts.
+        for lane in everyone:
+            lane.begin_warm_up()
+        for lane in everyone:
+            lane.end_warm_up()
+        lanes = [_fastest_lane(team, seconds) for team in teams]
+        for lane in _in_turns(lanes, rounds):
+            lane.rounds.append(lane.measure(seconds))
+        return [lane.result() for lane in lanes]
+
+
+def _fastest_lane(team: list[_Lane], seconds: float) -> _Lane:
+    """Finds each setup's pace in short heats that are not counted, and keeps the best."""
+    for lane in team:
+        lane.measure(0)
+    best = dict.fromkeys(team, 0.0)
+    for lane in _in_turns(team, HEATS if len(team) > 1 else 1):
+        best[lane] = max(best[lane], lane.measure(seconds / 6))
+    winner = max(team, key=lambda lane: -1 if lane.problem else best[lane])
+    for lane in team:
+        if lane is not winner:
+            lane.close()
+    return winner
 
 
 class _Lane:

@@ -44,10 +44,10 @@ def row_text(row: dict[str, Any]) -> str:
     lines = [
         f"\n{row['model']} (width {row['width']}, global batch {row['batch_size']}), "
         f"{_count(row['towers'], 'tower')}{workers}; limit {row['limit']:,.0f} examples/sec",
-        _table(cells, left=(0, 7)),
+        table(cells, left=(0, 7)),
     ]
     lines += [
-        textwrap.indent(f"{runner['name']}: {runner['status']}: {runner['reason']}", "  ")
+        textwrap.indent(_problem_text(runner["name"], runner), "  ")
         for runner in row["runners"]
         if runner["status"] != "ok"
     ]
@@ -61,7 +61,7 @@ def verdicts_text(rows: Sequence[dict[str, Any]]) -> str:
         verdict = [f"{best['ratio']:.2f}", best["ours"], best["peer"]] if best else ["-"] * 3
         cells.append([row["model"], str(row["towers"]), *verdict])
     title = "\nOur best over the fastest peer (median of the rounds' ratios)\n"
-    return title + _table(cells, left=(0, 3, 4))
+    return title + table(cells, left=(0, 3, 4))
 
 
 def scaling_text(report: dict[str, Any], rows: Sequence[dict[str, Any]]) -> str:
@@ -69,17 +69,45 @@ def scaling_text(report: dict[str, Any], rows: Sequence[dict[str, Any]]) -> str:
     lines = []
     if len(rows) > 1:
         cells = [["runner", *(_count(row["towers"], "tower") for row in rows)]]
-        for name, curve in report["curves"].items():
-            points = {
-                point["towers"]: f"{point['examples_per_second']:,.0f} ({point['efficiency']:4.0%})"
-                for point in curve
-            }
-            cells.append([name, *(points.get(row["towers"], "-") for row in rows)])
-        lines += [f"\nScaling of {report['model']}: examples/sec (efficiency)", _table(cells)]
+        cells += _curve_lines(report["curves"], [row["towers"] for row in rows])
+        lines += [f"\nScaling of {report['model']}: examples/sec (efficiency)", table(cells)]
     traces = {row["towers"]: row["trace"] for row in rows if row["trace"]}
     if traces:
         lines.append(traces_text(report["model"], traces, report["reading"]))
     return "\n".join(lines)
+
+
+def real_scaling_text(report: dict[str, Any]) -> str:
+    counts = sorted({runner["towers"] for runner in report["runners"]})
+    unit = "core" if report["pinned"] else "GPU"
+    cells = [["runner", *(f"{_count(n, 'tower')} on {_count(n, unit)}" for n in counts)]]
+    cells += _curve_lines(report["curves"], counts)
+    lines = [
+        f"\nReal scaling of {report['model']}, {report['tower_rows']} rows a tower: "
+        "examples/sec (efficiency)",
+        table(cells),
+    ]
+    lines += [
+        "  " + _problem_text(f"{runner['name']}, {_count(runner['towers'], 'tower')}", runner)
+        for runner in report["runners"]
+        if runner["status"] == "skipped"
+    ]
+    return "\n".join(lines)
+
+
+def _curve_lines(curves: dict[str, list[dict[str, float]]], counts: list[int]) -> list[list[str]]:
+    lines = []
+    for name, curve in curves.items():
+        points = {
+            point["towers"]: f"{point['examples_per_second']:,.0f} ({point['efficiency']:4.0%})"
+            for point in curve
+        }
+        lines.append([name, *(points.get(towers, "-") for towers in counts)])
+    return lines
+
+
+def _problem_text(label: str, runner: dict[str, Any]) -> str:
+    return f"{label}: {'n/a' if runner['status'] == 'skipped' else 'failed'}: {runner['reason']}"
 
 
 def traces_text(title: str, traces: dict[int, dict[str, Any]], reading: Sequence[str]) -> str:
@@ -100,12 +128,12 @@ def traces_text(title: str, traces: dict[int, dict[str, Any]], reading: Sequence
     ]
     lines = [
         f"\nOne traced step of {title}: shares of op time, and what crosses devices",
-        _table(phases),
+        table(phases),
         f"\nSlowest ops with {label}",
-        _table(slowest, left=(1, 2, 3, 4)),
+        table(slowest, left=(1, 2, 3, 4)),
     ]
     if routes:
-        lines += [f"\nBytes between devices with {label}", _table(routes, left=(1,))]
+        lines += [f"\nBytes between devices with {label}", table(routes, left=(1,))]
     lines.append("\nReading")
     lines += [
         textwrap.fill(line, 100, initial_indent="  - ", subsequent_indent="    ")
@@ -120,7 +148,7 @@ def check_text(name: str, check: dict[str, Any]) -> str:
     cases = check["cases"]
     cells = [[key.replace("_", " ") for key in cases[0]]]
     cells += [[_value_text(value) for value in case.values()] for case in cases]
-    return f"\n{name}: {check['about']}\n{_table(cells)}"
+    return f"\n{name}: {check['about']}\n{table(cells)}"
 
 
 def _value_text(value: Any) -> str:
@@ -133,14 +161,15 @@ def _setup_text(setup: dict[str, Any]) -> str:
     if "method" in setup:
         threads = f", threads {setup['threads']}" if setup.get("threads") else ""
         return f"method {setup['method']}{threads}"
-    return "threads {},{}".format(*setup["threads"])
+    tables = f", tables {setup['tables']}" if "tables" in setup else ""
+    return "threads {},{}".format(*setup["threads"]) + tables
 
 
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def _table(cells: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> str:
+def table(cells: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> str:
     """Aligned columns; those in ``left`` hold words."""
     widths = [max(map(len, column)) for column in zip(*cells)]
     lines = []

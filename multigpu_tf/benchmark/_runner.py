@@ -4,49 +4,90 @@ from __future__ import annotations
 
 import contextlib
 import time
-from typing import Any, Sequence
+from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from ._workloads import LEARNING_RATE, Workload
+from ._models.model import Forward
+from ._workloads import FIRST_ACCUMULATOR, LEARNING_RATES, STATISTICS_RATE, Workload
 
 v1 = tf.compat.v1
 
 JUDGED_ROWS = 2048
 
 
-def row_losses(model: str, weights: Sequence[Any], x: Any, y: Any) -> Any:
-    """Each row's cross entropy. Every runner builds its model with this function."""
-    for kernel, bias in (weights[0:2], weights[2:4]):
-        if model == "cnn":
-            x = tf.nn.relu(tf.nn.bias_add(tf.nn.conv2d(x, kernel, 1, "SAME"), bias))
-            x = tf.nn.max_pool2d(x, 2, 2, "VALID")
-        else:
-            x = tf.nn.bias_add(tf.matmul(x, kernel), bias)
-            x = tf.tanh(x) if model == "policy" else tf.nn.relu(x)
-    kernel, bias = weights[4:]
-    if model == "cnn":
-        x = tf.reshape(x, [-1, kernel.shape[0]])
-    logits = tf.nn.bias_add(tf.matmul(x, kernel), bias)
-    return tf.nn.sparse_softmax_cross_entropy_with_logits(labels=y, logits=logits)
+class Variables(NamedTuple):
+    weights: list[tf.Variable]
+    averages: list[tf.Variable]  # Batch norm's moving means and variances.
 
 
-def get_variables(workload: Workload) -> list[Any]:
-    """The model's variables in the current variable scope."""
+def forward(
+    workload: Workload, weights: Sequence[tf.Tensor], x: tf.Tensor, y: tf.Tensor
+) -> Forward:
+    """The model on whole tables, of which only the rows in use are read."""
+    ids = workload.network.ids(x)
+    dense = len(weights) - len(ids)
+    rows = [tf.gather(table, own) for table, own in zip(weights[dense:], ids)]
+    return workload.network.forward(iter([*weights[:dense], *rows]), x, y)
+
+
+def move_averages(
+    averages: Sequence[tf.Variable], statistics: Sequence[tf.Tensor]
+) -> list[tf.Operation]:
     return [
-        v1.get_variable(
-            f"weight_{index}",
-            value.shape,
-            initializer=v1.constant_initializer(value),
-            use_resource=True,
-        )
-        for index, value in enumerate(workload.initial_weights())
+        average.assign_sub((average - value) * STATISTICS_RATE, read_value=False)
+        for average, value in zip(averages, statistics)
     ]
 
 
-def adam() -> Any:
-    return v1.train.AdamOptimizer(LEARNING_RATE)
+def get_variables(workload: Workload) -> Variables:
+    """The model's variables in the current variable scope.
+
+    ``load_first_weights`` feeds the first weights: as constants, tables would bloat the graph.
+    """
+
+    def variable(name: str, shape: Sequence[int], value: float, trainable: bool) -> tf.Variable:
+        start = v1.constant_initializer(value) if value else v1.zeros_initializer()
+        return v1.get_variable(name, shape, tf.float32, start, None, trainable, use_resource=True)
+
+    weights, averages = enumerate(workload.parameters()), enumerate(workload.statistics())
+    return Variables(
+        [variable(f"weight_{index}", own.shape, 0, True) for index, own in weights],
+        [variable(f"average_{index}", own.shape, own.mean, False) for index, own in averages],
+    )
+
+
+def load_first_weights(sess: tf.compat.v1.Session, workload: Workload) -> Variables:
+    """Initializes all variables of the default graph, and returns the model's."""
+    with v1.variable_scope(v1.get_variable_scope(), reuse=True):
+        variables = get_variables(workload)
+    first = [variable.initializer.inputs[1] for variable in variables.weights]
+    sess.run(v1.global_variables_initializer(), dict(zip(first, workload.initial_weights())))
+    return variables
+
+
+def placeholders(workload: Workload, rows: int | None) -> tuple[tf.Tensor, tf.Tensor]:
+    network = workload.network
+    return (
+        v1.placeholder(network.input_dtype, [rows, *network.row_shape]),
+        v1.placeholder(tf.int32, [rows, *network.label_shape]),
+    )
+
+
+def optimizer(workload: Workload) -> tf.compat.v1.train.Optimizer:
+    if workload.network.optimizer == "adagrad":
+        return v1.train.AdagradOptimizer(LEARNING_RATES["adagrad"], FIRST_ACCUMULATOR)
+    return v1.train.AdamOptimizer(LEARNING_RATES["adam"])
+
+
+def join_slices(parts: Sequence[tf.IndexedSlices]) -> tf.IndexedSlices:
+    """The sum of sparse gradients, still sparse. ``tf.add_n`` would make it dense."""
+    return tf.IndexedSlices(
+        tf.concat([part.values for part in parts], 0),
+        tf.concat([part.indices for part in parts], 0),
+        parts[0].dense_shape,
+    )
 
 
 def gpus() -> list[Any]:
@@ -82,6 +123,10 @@ class Runner:
     def weights(self) -> list[np.ndarray]:
         raise NotImplementedError
 
+    def averages(self) -> list[np.ndarray]:
+        """Batch norm's moving means and variances."""
+        raise NotImplementedError
+
     def timed(self, epochs: int) -> float:
         start = time.perf_counter()
         self.train(epochs)
@@ -89,11 +134,12 @@ class Runner:
 
     def losses(self) -> tuple[float, float]:
         """The loss of the first weights and of the present ones, in a graph of its own."""
-        data = self.workload.data()
+        data = {name: column[:JUDGED_ROWS] for name, column in self.workload.data().items()}
         both = self.workload.initial_weights(), self.weights()
         with tf.Graph().as_default(), v1.Session() as sess:
-            x, y = tf.constant(data["x"][:JUDGED_ROWS]), tf.constant(data["y"][:JUDGED_ROWS])
-            before, after = sess.run([row_losses(self.workload.model, w, x, y) for w in both])
+            weights = [v1.placeholder(tf.float32, value.shape) for value in both[0]]
+            losses, _ = forward(self.workload, weights, *map(tf.constant, (data["x"], data["y"])))
+            before, after = (sess.run(losses, dict(zip(weights, values))) for values in both)
         return float(before.mean()), float(after.mean())
 
     def close(self) -> None:
@@ -101,14 +147,16 @@ class Runner:
 
 
 class SessionRunner(Runner):
-    """A runner whose model is the trainable variables of one graph."""
+    """A runner whose model is ``get_variables`` in one graph."""
 
     def start(self, session: Any) -> None:
         """Call in the finished graph."""
         self.sess = session
         self.resources.callback(session.close)
-        self.variables = v1.trainable_variables()
-        self.sess.run(v1.global_variables_initializer())
+        self.variables = load_first_weights(session, self.workload)
 
     def weights(self) -> list[np.ndarray]:
-        return self.sess.run(self.variables)
+        return self.sess.run(self.variables.weights)
+
+    def averages(self) -> list[np.ndarray]:
+        return self.sess.run(self.variables.averages)

@@ -8,6 +8,8 @@ import pytest
 
 from multigpu_tf.benchmark import _flags, _lineup
 from multigpu_tf.benchmark.__main__ import main
+from multigpu_tf.benchmark._real_scaling import usable_cores
+from multigpu_tf.benchmark._simulate.hardware import PRESETS
 from tests.doc_examples import ROOT
 
 BRIEFLY = ["--rounds", "3", "--seconds", "0.01"]
@@ -89,7 +91,7 @@ def test_peers_end_in_a_verdict_and_a_skipped_one_is_no_failure(capsys):
         "rllib": "skipped",
     }
     printed = capsys.readouterr().out
-    assert "rllib: skipped: RLlib cannot cut a batch of 128 into 3" in printed
+    assert "rllib: n/a: RLlib cannot cut a batch of 128 into 3" in printed
     assert re.search(rf"policy +3 +{row['verdict']['ratio']:.2f} +resident", printed)
 
 
@@ -105,7 +107,7 @@ def test_workers_race_the_multi_worker_strategy():
 
 
 def test_a_failed_runner_is_named_and_sets_the_exit_status(monkeypatch, capsys):
-    broken = _lineup.Entry("broken", False, "_feed_dict.FeedDictLoop", [{"threads": None}])
+    broken = _lineup.Entry("broken", False, "_peers.feed_dict.FeedDictLoop", [{"threads": None}])
     monkeypatch.setattr(_lineup, "peer_entries", lambda *_: [broken])
     (row,) = run(
         "--devices", "1", "--feed", "staged", "--jit", "--threads", "default", *BRIEFLY, status=1
@@ -116,6 +118,51 @@ def test_a_failed_runner_is_named_and_sets_the_exit_status(monkeypatch, capsys):
         ("broken", "failed"),
     ]
     assert "Failed: broken on policy" in capsys.readouterr().err
+
+
+two_cores = pytest.mark.skipif(len(usable_cores()) < 2, reason="pins two cores")
+
+
+@two_cores
+def test_real_scaling_gives_each_tower_the_same_rows(capsys):
+    flags = "--real-scaling --devices 2 --tower-rows 6 --width 4 --feed resident --threads default"
+    (report,) = run(*flags.split(), *BRIEFLY)["real_scaling"]
+    assert list(report["curves"]) == ["resident", "feed_dict"]
+    one, two = (runner["rounds"] for runner in report["runners"][:2])
+    point = report["curves"]["resident"][1]
+    assert point["efficiency"] == statistics.median(b / a for a, b in zip(one, two)) / 2
+    assert point["step_ms"] == pytest.approx(12_000 / statistics.median(two))
+    assert "2 towers on 2" in capsys.readouterr().out
+
+
+@two_cores
+def test_calibration_sets_a_prediction_beside_a_measurement(capsys):
+    results = run("--calibrate", "--devices", "2", "--width", "4", *BRIEFLY)
+    (simulation,) = results["simulations"]
+    assert results["hardware"]["this machine"]["tflops"] > 0
+    predicted, measured = simulation["predictions"][1], simulation["measured"][1]
+    assert predicted["towers"] == measured["towers"] == 2
+    ratio = predicted["step_ms"] / measured["step_ms"]
+    assert re.search(rf"{measured['step_ms']:,.3f} +{ratio:.2f}", capsys.readouterr().out)
+
+
+def test_a_users_model_is_simulated_and_a_broken_one_named(capsys):
+    models = "tests.benchmark.small:one_matrix,tests.benchmark.small:no_batch"
+    flags = f"--simulate --model {models} --devices 3 --tower-rows 100 --tflops 7 --link-us 0"
+    results = run(*flags.split(), status=1)
+    printed = capsys.readouterr()
+    assert "Simulated, not measured: tests.benchmark.small:one_matrix, 100 rows" in printed.out
+    assert re.search(r"(?s)small:no_batch: .*must return \(trainer, batch\)", printed.err)
+    assert results["hardware"]["pcie"] == PRESETS["pcie"]._replace(tflops=7, link_us=0)._asdict()
+    (simulation,) = results["simulations"]
+    assert (simulation["model_bytes"], simulation["traced_rows"]) == (4 * 256 * 256, 4)
+    one, three = simulation["graphs"]
+    assert (one["flops"], three["flops"]) == (4 * 100 * 256**2, 4 * 300 * 256**2)
+    # However the sum is arranged, some device sends a gradient and receives a sum.
+    assert one["bytes_over_model"] < 0.01 and three["bytes_over_model"] >= 2
+    lines = {(line["hardware"], line["towers"]): line for line in simulation["predictions"]}
+    assert lines["pcie", 3]["efficiency"] < lines["nvlink", 3]["efficiency"] < 1
+    assert lines["pcie", 3]["examples_per_second"] == 300_000 / lines["pcie", 3]["step_ms"]
 
 
 def test_a_check_runs_instead_of_the_race(capsys):
@@ -129,7 +176,18 @@ def test_a_check_runs_instead_of_the_race(capsys):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--model policy,resnet", "'resnet' is not one of"),
+        ("--model policy,vgg", "'vgg' is not one of"),
+        ("--model mine:build", "--model mine:build needs --simulate"),
+        ("--simulate --model mine:build --width 3", "do not reach mine:build"),
+        ("--simulate infiniband", "'infiniband' is not one of"),
+        ("--simulate --peers", "--peers has no meaning with --simulate"),
+        ("--simulate --link-speed 0", "above 0, got '0'"),
+        ("--simulate --op-us nan", "0 or more, got 'nan'"),
+        ("--simulate --traced-rows 1", "must be 2 or more"),
+        ("--tflops 3", "--tflops needs --simulate"),
+        ("--tower-rows 3", "--tower-rows needs --real-scaling or --simulate or --calibrate"),
+        ("--real-scaling --batch-size 8", "--batch-size has no meaning with --real-scaling"),
+        ("--real-scaling --devices 5000", "5000"),
         ("--devices 1,0", "1 or more, got '0'"),
         ("--devices 1,,2", "1 or more, got ''"),
         ("--seconds nan", "expected seconds"),
@@ -155,4 +213,4 @@ def test_the_script_and_the_docs_list_the_same_flags():
     page = (ROOT / "docs" / "benchmark.rst").read_text()
     documented = re.findall(r"^``(--[a-z-]+)", page, re.M)
     assert set(re.findall(r"--[a-z-]+", usage)) == {"--help", *documented}
-    assert all(f"``{name}``" in page for name in _flags.CHECKS)
+    assert all(f"``{name}``" in page for name in [*_flags.CHECKS, *_flags.MODELS, *PRESETS])

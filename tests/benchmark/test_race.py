@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from multigpu_tf.benchmark._lineup import Entry, our_entries, peer_entries
+from multigpu_tf.benchmark._lineup import Entry, our_entries, peer_entries, table_modes
 from multigpu_tf.benchmark._processes import Failed, Skipped
 from multigpu_tf.benchmark._race import Race, verdict
 from multigpu_tf.benchmark._workloads import Workload
@@ -124,3 +124,11 @@ def test_flags_reach_the_runners():
     assert list(peers) == ["feed_dict", "mirrored", "mirrored+xla", "rllib"]
     assert all(setup["xla"] for setup in peers["mirrored+xla"])
     assert all(len({setup["threads"] for setup in own}) == 3 for own in peers.values())
+
+
+def test_a_strategy_tries_every_way_to_keep_tables_that_could_win():
+    assert table_modes(towers=2, workers=1, processors=2) == ["single", "gathered"]
+    assert table_modes(towers=4, workers=1, processors=2) == ["single"]
+    _, with_xla = peer_entries(False, 2, tuned=True, tables=table_modes(1, 2, 2))
+    tried = {(setup["threads"], setup["tables"]) for setup in with_xla.setups if setup["xla"]}
+    assert len(tried) == 6

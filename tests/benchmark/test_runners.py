@@ -13,9 +13,10 @@ import tensorflow as tf
 from multigpu_tf.benchmark import _lineup
 from multigpu_tf.benchmark._processes import Remote, Skipped, free_addresses
 from multigpu_tf.benchmark._race import Race
-from multigpu_tf.benchmark._workloads import LEARNING_RATE, Workload
+from multigpu_tf.benchmark._workloads import LEARNING_RATES, Workload
 
 v1 = tf.compat.v1
+LEARNING_RATE = LEARNING_RATES["adam"]
 
 
 def entries(workers):
@@ -100,7 +101,7 @@ def test_a_peer_says_why_it_cannot_run_a_row(workers, towers, reason):
 
 
 def test_a_missing_rllib_is_skipped_with_the_way_to_install_it(monkeypatch):
-    from multigpu_tf.benchmark._rllib import TowerStack
+    from multigpu_tf.benchmark._peers.rllib import TowerStack
 
     monkeypatch.setitem(sys.modules, "ray.rllib.policy.dynamic_tf_policy", None)
     with pytest.raises(Skipped, match=r"pip install \".\[peers\]\""):
@@ -112,7 +113,7 @@ def test_the_multi_worker_peer_listens_on_loopback_only():
     addresses = free_addresses(2)
     shared = {"workload": Workload("policy", 2, 2, 1), "towers": 1, "addresses": addresses}
     ranks = [dict(shared, rank=rank) for rank in range(2)]
-    with contextlib.closing(Remote("_strategies.MultiWorkerMirrored", ranks, 200)) as remote:
+    with contextlib.closing(Remote("_peers.strategies.MultiWorkerMirrored", ranks, 200)) as remote:
         remote.wait()
         listeners = subprocess.check_output(["ss", "-ltn"], text=True, timeout=60)
     for address in addresses:

@@ -31,3 +31,18 @@ def test_shards_hold_every_row_once_and_last_equally_long():
     assert [len(shard["y"]) for shard in shards] == [28, 21, 21]
     for name, column in workload.data().items():
         np.testing.assert_array_equal(np.concatenate([shard[name] for shard in shards]), column)
+
+
+def test_resnet50_has_the_published_size():
+    workload = Workload.named("resnet50")
+    assert sum(np.prod(parameter.shape) for parameter in workload.parameters()) == 25_557_032
+    multiplies = sum(parameter.flops for parameter in workload.parameters()) / 2
+    assert multiplies == pytest.approx(4.09e9, rel=0.001)
+
+
+def test_the_recommenders_ids_repeat_and_cover_its_million_rows():
+    workload = Workload.named("recommender")
+    assert [table.shape for table in workload.tables()] == [(1_000_000, 16)] * 2
+    users = workload.data()["x"][: workload.batch_size, 0]
+    assert 0 <= users.min() and 990_000 < users.max() < 1_000_000
+    assert 0.5 < len(set(users)) / len(users) < 0.9

@@ -2,23 +2,50 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from ._processes import Skipped
-from ._runner import (
+from .._processes import Skipped
+from .._runner import (
     SessionRunner,
-    adam,
     device_names,
+    forward,
     get_variables,
     gpus,
+    join_slices,
+    move_averages,
+    optimizer,
     peer_config,
-    row_losses,
+    placeholders,
     v1,
 )
-from ._workloads import Workload
+from .._workloads import Workload
+
+
+class _KeepSparse:
+    """An optimizer that takes the tables' gradients round the stack, which would densify them."""
+
+    def __init__(self, inner: v1.train.Optimizer, towers: int) -> None:
+        self.inner = inner
+        self.towers = towers
+        self.sparse: list[list[tuple[tf.IndexedSlices, tf.Variable]]] = []
+
+    def compute_gradients(
+        self, loss: tf.Tensor, weights: Sequence[tf.Variable]
+    ) -> list[tuple[tf.Tensor, tf.Variable]]:
+        pairs = self.inner.compute_gradients(loss, weights)
+        self.sparse.append([pair for pair in pairs if isinstance(pair[0], tf.IndexedSlices)])
+        return [pair for pair in pairs if not isinstance(pair[0], tf.IndexedSlices)]
+
+    def apply_gradients(self, dense: list[tuple[tf.Tensor, tf.Variable]]) -> tf.Operation:
+        means = []
+        for pairs in zip(*self.sparse):
+            total = join_slices([gradient for gradient, _ in pairs])
+            mean = tf.IndexedSlices(total.values / self.towers, total.indices, total.dense_shape)
+            means.append((mean, pairs[0][1]))
+        return self.inner.apply_gradients(dense + means)
 
 
 class _Policy:
@@ -28,23 +55,23 @@ class _Policy:
     """
 
     def __init__(self, workload: Workload, towers: int) -> None:
-        self.model = workload.model
+        self.workload = workload
         self.variables = get_variables(workload)
         self.devices = device_names(towers)
         self.config = {
             "minibatch_size": workload.batch_size,
             "_tf_policy_handles_more_than_one_loss": False,
         }
-        self._optimizers = [adam()]
+        self._optimizers = [_KeepSparse(optimizer(workload), towers)]
         self._state_inputs: list[Any] = []
-        self._loss_input_dict_no_rnn = {
-            "x": v1.placeholder(tf.float32, [None, *workload.row_shape]),
-            "y": v1.placeholder(tf.int32, [None]),
-        }
+        self._loss_input_dict_no_rnn = dict(zip("xy", placeholders(workload, None)))
 
     def copy(self, inputs: list[Any]) -> _Tower:
-        loss = tf.reduce_mean(row_losses(self.model, self.variables, *inputs))
-        return _Tower(loss, self.variables)
+        losses, statistics = forward(self.workload, self.variables.weights, *inputs)
+        if not v1.get_collection(v1.GraphKeys.UPDATE_OPS):  # The stack would run every tower's.
+            for update in move_averages(self.variables.averages, statistics):
+                v1.add_to_collection(v1.GraphKeys.UPDATE_OPS, update)
+        return _Tower(tf.reduce_mean(losses), self.variables.weights)
 
 
 class _Tower:

@@ -5,8 +5,19 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
-from ._runner import SessionRunner, adam, device_names, get_variables, peer_config, row_losses, v1
-from ._workloads import Workload
+from .._runner import (
+    SessionRunner,
+    device_names,
+    forward,
+    get_variables,
+    join_slices,
+    move_averages,
+    optimizer,
+    peer_config,
+    placeholders,
+    v1,
+)
+from .._workloads import Workload
 
 
 class FeedDictLoop(SessionRunner):
@@ -18,20 +29,24 @@ class FeedDictLoop(SessionRunner):
         self.random = np.random.default_rng(0)
         self.inputs = []
         with tf.Graph().as_default():
-            variables = get_variables(workload)
+            weights, averages = get_variables(workload)
+            updates: list[tf.Operation] = []
             gradients = []
             offset = 0
             for device, size in zip(device_names(towers), workload.shard_sizes(towers)):
                 with tf.device(device):
-                    x = v1.placeholder(tf.float32, [size, *workload.row_shape])
-                    y = v1.placeholder(tf.int32, [size])
-                    losses = row_losses(workload.model, variables, x, y)
+                    x, y = placeholders(workload, size)
+                    losses, statistics = forward(workload, weights, x, y)
+                    updates = updates or move_averages(averages, statistics)
                     loss = tf.reduce_sum(losses) / workload.batch_size
-                    gradients.append(tf.gradients(loss, variables))
+                    gradients.append(tf.gradients(loss, weights))
                 self.inputs.append((x, y, slice(offset, offset + size)))
                 offset += size
-            totals = [tf.add_n(list(parts)) for parts in zip(*gradients)]
-            self.step = adam().apply_gradients(zip(totals, variables))
+            totals = [
+                join_slices(parts) if isinstance(parts[0], tf.IndexedSlices) else tf.add_n(parts)
+                for parts in zip(*gradients)
+            ]
+            self.step = tf.group(optimizer(workload).apply_gradients(zip(totals, weights)), updates)
             self.start(v1.Session(config=peer_config(towers, threads)))
 
     def train(self, epochs: int) -> None:
@@ -42,5 +57,5 @@ class FeedDictLoop(SessionRunner):
                 feed_dict = {}
                 for x, y, shard in self.inputs:
                     feed_dict[x] = self.data["x"].take(rows[shard], axis=0)
-                    feed_dict[y] = self.data["y"].take(rows[shard])
+                    feed_dict[y] = self.data["y"].take(rows[shard], axis=0)
                 self.sess.run(self.step, feed_dict)

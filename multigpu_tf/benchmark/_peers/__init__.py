@@ -1,0 +1,1 @@
+"""Other ways to train towers. None of them uses this library."""
