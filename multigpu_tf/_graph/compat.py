@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import traceback
 from typing import Any, Callable, Sequence
 
@@ -85,7 +86,7 @@ def scope_counts() -> dict[str, int]:
     return _variable_scope.get_variable_scope_store().variable_scopes_count
 
 
-# Ops. Only `edits` may call the three that change one.
+# Ops. Only `edits` may call the four that change one.
 
 
 def set_input(op: Operation, index: int, tensor: Tensor) -> None:
@@ -99,6 +100,10 @@ def set_control_inputs(op: Operation, before: Sequence[Operation]) -> None:
 
 def set_attr(op: Operation, name: str, **value: Any) -> None:
     op._set_attr(name, tf.AttrValue(**value))
+
+
+def set_device(op: Operation, device: str) -> None:
+    op._set_device(device)
 
 
 def create_op(
@@ -274,6 +279,11 @@ def plain_session(sess: Session) -> Session:
     if hasattr(sess, "run_step_fn"):
         return sess._tf_sess()
     return sess
+
+
+def has_open_session(graph: Graph) -> bool:
+    sessions = (each for each in gc.get_objects() if issubclass(type(each), _session.BaseSession))
+    return any(sess.graph is graph and not sess._closed for sess in sessions)
 
 
 def is_closed(sess: Session) -> bool:

@@ -3,7 +3,7 @@
 Invariants that callers keep:
 
 - No session has run the op. TensorFlow would ignore the change, or refuse the next run. So edit
-  only ops built during the current constructor call, never the user's earlier ones.
+  only ops built during the current constructor call, or older ones if no session is open.
 - A new edge makes no cycle, and joins two ops of the same loop.
 - A replacement tensor has the old one's dtype, and a shape at least as well known.
 """
@@ -39,6 +39,15 @@ def replace_waits(ops: Iterable[Operation], instead: Mapping[Operation, Operatio
         before = op.control_inputs
         if any(each in instead for each in before):
             compat.set_control_inputs(op, list(dict.fromkeys(instead.get(b, b) for b in before)))
+
+
+def move(devices: Mapping[Operation, str], built: Iterable[Operation]) -> None:
+    """Moves ops, and with them those of ``built`` that are colocated with one."""
+    by_group = {b"loc:@" + op.name.encode(): device for op, device in devices.items()}
+    for op in {*devices, *built} if devices else ():
+        leaders = [by_group[group] for group in op.colocation_groups() if group in by_group]
+        if op in devices or leaders:
+            compat.set_device(op, devices.get(op) or leaders[0])
 
 
 def shift_seeds(ops: Iterable[Operation], shift: int) -> None:

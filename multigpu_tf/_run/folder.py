@@ -40,6 +40,7 @@ def claimed(directory: str) -> Iterator[str]:
             with tf.io.gfile.GFile(path, "w") as file:
                 file.write("")
             tf.io.gfile.remove(path)
+            _log.info("Cannot lock %s: let no other process use it.", directory)
         if is_local(directory) and "\\" in directory:  # TensorFlow's reader takes it for an escape
             alias = os.path.join(cleanup.enter_context(tempfile.TemporaryDirectory()), "link")
             os.symlink(directory, alias)

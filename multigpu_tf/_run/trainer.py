@@ -31,7 +31,8 @@ from multigpu_tf._towers import structure
 from multigpu_tf._towers.per_tower import PerTower
 from multigpu_tf._towers.replicate import TowerFunction
 from multigpu_tf._towers.towers import as_towers
-from multigpu_tf._variables.placement import VariableDevice, Variables
+from multigpu_tf._variables import spread
+from multigpu_tf._variables.placement import VariableDevice
 from multigpu_tf._variables.reduce import METHODS
 
 
@@ -60,7 +61,8 @@ class Trainer:
         method: how gradients are added up; see ``average_gradients``.
         jit: whether to compile the step with XLA. Measure it: it can also be slower.
         dtypes: by column, a dtype to use in place of the example's.
-        variable_device: a name or a device function. By default variables live with tower 0.
+        variable_device: a name or a device function. By default a model of 4 MiB or more is
+            spread over the devices, and a smaller one lives with tower 0.
         var_list: the variables to train: a list, a scope name or a function that returns a list.
         global_step: a variable to which each update adds one, even if the optimizer ignores it.
         after_update: a function, called once, that builds and returns an op to follow each update.
@@ -110,7 +112,7 @@ class Trainer:
             scaling.checked(loss_scale),
         )
         peers = peers_of(group)
-        variables = Variables(resolve(peers.devices(devices)), variable_device)
+        variables = spread.choose(resolve(peers.devices(devices)), variable_device)
         self._program = program = Program(
             PerTower(tower_fn, variables, peers),
             variables,

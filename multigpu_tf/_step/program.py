@@ -84,7 +84,7 @@ class Program:
         for op in self.step.unkeyed_noise:
             return (
                 f"the seeded random op {op.name!r} would draw other numbers in a copy of the step. "
-                "Set no seed, or use dropout or plain noise outside control flow and tf.function"
+                "Set no seed, or draw plain noise in the tower function, outside loops and calls"
             )
         resident = self.supply
         if not isinstance(resident, ResidentSupply):

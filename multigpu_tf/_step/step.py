@@ -53,6 +53,7 @@ class Step:
                     self.batch_number = tf.placeholder_with_default(0, [], "batch_number")
                 self._build(variables, peers)
         with walk.recording_ops() as later:
+            variables.gather_updates(ops)
             needed = walk.ancestors([self.record])
             seeded = noise.seeded(needed)
             self.unkeyed_noise = noise.key_by_batch(seeded, set(ops), self.batch_number)

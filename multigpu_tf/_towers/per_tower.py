@@ -37,6 +37,7 @@ class PerTower(Model):
         with roles.building(roles.Role.REDUCTION):
             replicas = _TowerReplicas(towers, shards, self._variables, self._peers)
         sharing.update_once(towers, replicas.local)
+        self._variables.deliver(replicas.ops)
         towers_on_all_ranks = len(towers) * self._peers.size
         if towers_on_all_ranks > 1:
             sharing.require_use_of_shard(towers[0], replicas.local)

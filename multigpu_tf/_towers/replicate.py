@@ -108,7 +108,8 @@ class Replicator:
         own = [op for made in self.made for op in made.setup]
         own += [v.initializer for v in tf.global_variables()]  # init_from_checkpoint replaces them
         setup = walk.ancestors(own, set(tower.ops).__contains__)
-        tower.ops = [op for op in tower.ops if op not in setup]
+        built, tower.ops = tower.ops, [op for op in tower.ops if op not in setup]
+        self._variables.place(tower.ops, built)
         asked = {index for indices in self._asked_as.values() for index in indices}
         self._held |= set(range(len(self.made))) - asked
         before = len(self._collections_before.get(_REGULARIZERS, []))

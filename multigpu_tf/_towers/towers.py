@@ -16,7 +16,8 @@ from multigpu_tf._towers.inputs import as_shards
 from multigpu_tf._towers.model import Replicas
 from multigpu_tf._towers.per_tower import PerTower
 from multigpu_tf._towers.replicate import TowerFunction
-from multigpu_tf._variables.placement import VariableDevice, Variables
+from multigpu_tf._variables import spread
+from multigpu_tf._variables.placement import VariableDevice
 from multigpu_tf._variables.reduce import METHODS
 from multigpu_tf._variables.slices import Gradient
 
@@ -40,7 +41,8 @@ class Towers:
         inputs: a dict of tensors to split, a list of one dict per tower, or a feed.
         devices: a count, a list of names, or None for the feed's, the group's or every GPU.
         training: what ``is_training()`` returns.
-        variable_device: a name or a device function. By default variables live with tower 0.
+        variable_device: a name or a device function. By default a model of 4 MiB or more is
+            spread over the devices, and a smaller one lives with tower 0.
         group: a ``multigpu_tf.distributed`` group. Every rank must then build the same towers,
             and fetch merged outputs and gradients at the same steps.
 
@@ -71,7 +73,7 @@ class Towers:
         shards, names = as_shards(
             inputs, devices if isinstance(inputs, Feed) else peers.devices(devices)
         )
-        model = PerTower(tower_fn, Variables(names, variable_device), peers)
+        model = PerTower(tower_fn, spread.choose(names, variable_device), peers)
         self._show(model.build(shards, training), names, shards.shares, peers)
 
     def _show(

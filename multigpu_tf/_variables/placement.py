@@ -26,6 +26,15 @@ class Variables:
         """The scope in which a tower creates a variable."""
         return tf.get_default_graph().device(self._variable_device or "")
 
+    def place(self, model: Sequence[Operation], built: Sequence[Operation]) -> None:
+        """Called once, with one tower's ops, and with those and the ops of its new variables."""
+
+    def deliver(self, by_tower: Sequence[list[Operation]]) -> None:
+        """Routes the variables to the towers' ops, before those are differentiated."""
+
+    def gather_updates(self, built: Sequence[Operation]) -> None:
+        """Moves each variable's update, and its optimizer state, to the variable."""
+
     def add_up(
         self, by_tower: Sequence[Sequence[Gradient]], variables: Sequence[Variable], method: str
     ) -> list[Gradient]:

@@ -93,7 +93,9 @@ def users(pattern, paths=CORE):
 
 
 def test_one_module_edits_finished_ops():
-    assert users(r"compat\.set_(input|control_inputs|attr)\b", SOURCES) == {"_graph/edits.py"}
+    assert users(r"compat\.set_(input|control_inputs|attr|device)\b", SOURCES) == {
+        "_graph/edits.py"
+    }
 
 
 def test_only_peers_ask_whether_there_is_a_group():

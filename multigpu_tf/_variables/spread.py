@@ -1,0 +1,169 @@
+"""Shares a large model's variables out among the devices, so that none is a bottleneck."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+from multigpu_tf._devices.names import canonical
+from multigpu_tf._graph import compat, edits, roles, walk
+from multigpu_tf._graph.compat import Operation, Tensor, Variable, tf
+from multigpu_tf._variables import balance, crossings, relay, slices
+from multigpu_tf._variables.placement import VariableDevice, Variables
+from multigpu_tf._variables.slices import Gradient
+
+# Below this many bytes a step is bound by latency, and one home means the fewest transfers.
+SPREAD_BYTES = 4 << 20
+
+_LOOKUPS = frozenset({"ResourceGather", "ResourceGatherNd", "GatherV2"})
+
+
+class Spread(Variables):
+    """Gives each trainable variable an owner, which keeps its slots and applies its gradient."""
+
+    def __init__(self, devices: Sequence[str]) -> None:
+        super().__init__(devices)
+        self._owners = list(dict.fromkeys(map(canonical, devices)))
+        self._sliced: set[Operation] = set()
+        self._is_spread = False
+        self._why = "as there is one device"
+
+    def place(self, model: Sequence[Operation], built: Sequence[Operation]) -> None:
+        if len(self._owners) == 1:
+            return
+        own, new = set(model), set(built)
+        trained = [v for v in tf.trainable_variables() if v.shape.is_fully_defined()]
+        uses = {variable.op: _uses(variable.op, own) for variable in trained}
+        sizes = {
+            v.op: v.shape.num_elements() * v.dtype.base_dtype.size for v in trained if uses[v.op]
+        }
+        self._why = f"as they are under {SPREAD_BYTES >> 20} MiB"
+        if sum(sizes.values()) < SPREAD_BYTES:
+            return
+        # A session keeps a variable where it first put it.
+        is_open = any(not v.device for v in sizes) and compat.has_open_session(
+            tf.get_default_graph()
+        )
+        self._why = "but those made before an open session stay in place" if is_open else "by size"
+        loads = {}
+        for variable, size in sizes.items():
+            index = self._index(variable.device)
+            is_free = index == 0 if variable in new else not (variable.device or is_open)
+            if is_free or index is not None:
+                loads[variable] = balance.Load(
+                    size, not uses[variable] <= _LOOKUPS, None if is_free else index
+                )
+        owners = balance.owners(list(loads.values()), len(self._owners))
+        edits.move(
+            {op: self._owners[at] for op, at in zip(loads, owners) if loads[op].owner is None},
+            built,
+        )
+        self._is_spread = True
+        crossing = sum(load.size for load in loads.values() if load.crosses)
+        if len(self.devices) == len(self._owners) > 2 and crossing >= SPREAD_BYTES:
+            chosen = balance.to_slice(list(loads.values()), owners, len(self._owners))
+            self._sliced = {op for index, op in enumerate(loads) if index in chosen}
+
+    def deliver(self, by_tower: Sequence[list[Operation]]) -> None:
+        if not self._sliced or len(by_tower) < len(self.devices):
+            return
+        reads = crossings.plain_reads(by_tower)
+        for variable in sorted(self._sliced, key=compat.op_number):
+            if all(variable in each for each in reads):
+                values = [each[variable] for each in reads]
+                source = values.pop(self._owners.index(canonical(variable.device)))
+                with roles.building(roles.Role.REDUCTION):
+                    copies = relay.broadcast(source, self._helpers(variable.device))
+                for old, new in zip(values, copies):
+                    edits.redirect(old, new)
+
+    def add_up(
+        self, by_tower: Sequence[Sequence[Gradient]], variables: Sequence[Variable], method: str
+    ) -> list[Gradient]:
+        parts = [list(gradients) for gradients in by_tower]
+        for index, variable in enumerate(variables):
+            column = [gradients[index] for gradients in parts]
+            is_dense = all(g is not None and not slices.is_sparse(g) for g in column)
+            if (
+                variable.op in self._sliced
+                and is_dense
+                and len(column) == len(self.devices)
+                and method == "auto"
+            ):
+                own = column.pop(self._owners.index(canonical(variable.device)))
+                for part in column:
+                    part.set_shape(variable.shape)
+                with roles.building(roles.Role.REDUCTION), tf.device(variable.device):
+                    total = own + relay.reduce(
+                        column, self._helpers(variable.device), variable.device
+                    )
+                for tower, gradients in enumerate(parts):
+                    gradients[index] = None if tower else total
+        return super().add_up(parts, variables, method)
+
+    def gather_updates(self, built: Sequence[Operation]) -> None:
+        """Follows large tensors from each variable, as hand-written optimizers colocate nothing."""
+        if not self._is_spread:
+            return
+        home = canonical(self.home)
+        own = {op for op in built if roles.of(op) is roles.Role.UPDATE}
+        trained = {variable.op for variable in tf.trainable_variables()}
+        unseen, moves = set(own), {}
+        while unseen:
+            part, borders = _connected(unseen.pop(), own)
+            unseen -= part
+            devices = {canonical(op.device) for op in trained & borders if op.device}
+            if len(devices) == 1 and home not in devices:
+                moves.update(
+                    dict.fromkeys((op for op in part if self._index(op.device) == 0), *devices)
+                )
+        edits.move(moves, own)
+
+    def describe(self, variables: Sequence[Variable]) -> str:
+        homes = {variable.device for variable in variables}
+        if not self._is_spread or len(homes) == 1:
+            return f"{super().describe(variables)}, {self._why}"
+        sliced = f", {len(self._sliced)} sent in slices" if self._sliced else ""
+        return f"variables spread over {len(homes)} devices, {self._why}{sliced}"
+
+    def _index(self, device: str) -> int | None:
+        """Which of the owners a device is."""
+        spec = tf.DeviceSpec.from_string(device)
+        name = canonical(device) if spec.device_type else None
+        return self._owners.index(name) if name in self._owners else None
+
+    def _helpers(self, owner: str) -> list[str]:
+        return [device for device in self._owners if device != canonical(owner)]
+
+
+def _uses(variable: Operation, model: set[Operation]) -> set[str]:
+    """The types of the model's ops that take a variable's value."""
+    users = [op for op in walk.users_of(variable) if op in model]
+    return {op.type for op in users} - {"Identity", "Enter", "Switch", "VariableShape"}
+
+
+def _connected(
+    start: Operation, ops: set[Operation]
+) -> tuple[set[Operation], set[Operation | None]]:
+    """Those of ``ops`` that tensors other than scalars join to ``start``, and their neighbours."""
+    part, borders, pending = {start}, set(), [start]
+    while pending:
+        op = pending.pop()
+        near = [tensor.op for tensor in op.inputs if _is_large(tensor)]
+        near += [user for tensor in op.outputs if _is_large(tensor) for user in tensor.consumers()]
+        for other in near:
+            if other not in ops:
+                borders.add(walk.variable_behind(other.outputs[0]) if other.outputs else other)
+            elif other not in part:
+                part.add(other)
+                pending.append(other)
+    return part, borders
+
+
+def _is_large(tensor: Tensor) -> bool:
+    if tensor.op.type == "VarHandleOp":
+        return bool(tensor.op.get_attr("shape").dim)
+    return tensor.shape.ndims != 0
+
+
+def choose(devices: Sequence[str], variable_device: VariableDevice) -> Variables:
+    return Spread(devices) if variable_device is None else Variables(devices, variable_device)
