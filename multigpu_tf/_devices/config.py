@@ -47,6 +47,12 @@ def session_config(devices: Devices = None, *, threads: int | None = None) -> An
     if visible != present:
         config.gpu_options.visible_device_list = ",".join(str(present.index(g)) for g in visible)
         config.device_count["GPU"] = compat.device_count("GPU")
+    # It would also join the parts of a GPU that the program has split.
+    parts = [tf.config.experimental.get_virtual_device_configuration(gpu) or [] for gpu in visible]
+    for logical in parts if any(parts) else ():
+        config.gpu_options.experimental.virtual_devices.add(
+            memory_limit_mb=[part.memory_limit for part in logical]
+        )
     if threads is not None:
         config.intra_op_parallelism_threads = whole_number("threads", threads, 1, 4096)
     elif not any(map(is_gpu, names)) and cpus >= len(usable_cores()):

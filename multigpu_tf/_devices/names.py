@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import numbers
 import os
 import warnings
@@ -13,6 +14,8 @@ from multigpu_tf._graph.compat import Session, tf
 
 Devices = Optional[Union[int, Sequence[str]]]
 MOST_DEVICES = 256  # in one process
+
+_log = logging.getLogger("multigpu_tf")
 
 
 def parse(device: str) -> Any:
@@ -52,7 +55,7 @@ def count_with_host(devices: Sequence[str]) -> int:
 def resolve(devices: Devices) -> list[str]:
     """One device name per tower."""
     if devices is None:
-        return [f"/gpu:{index}" for index in range(compat.device_count("GPU"))] or ["/cpu:0"]
+        return _every_gpu(compat.device_count("GPU"))
     if isinstance(devices, numbers.Number):
         count, gpus = whole_number("devices", devices, 1, MOST_DEVICES), compat.device_count("GPU")
         if gpus == 0:
@@ -71,6 +74,16 @@ def resolve(devices: Devices) -> list[str]:
             f"the count of devices up to {name!r}", parse(name).device_index + 1, 1, MOST_DEVICES
         )
     return names
+
+
+def _every_gpu(count: int) -> list[str]:
+    if count:
+        _log.info("devices=None: using all %d GPU(s).", count)
+    else:
+        _log.warning(
+            "devices=None: found no GPU, so using the CPU. GPUs need tensorflow[and-cuda]."
+        )
+    return [f"/gpu:{index}" for index in range(count)] or ["/cpu:0"]
 
 
 def require_in_session(sess: Session, devices: Sequence[str]) -> None:

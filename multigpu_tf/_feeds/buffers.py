@@ -14,24 +14,30 @@ _WORD = 4
 
 
 class Buffer:
-    """Holds ``source`` on ``device``. Build it in the host's device scope.
+    """Holds ``source``, or ``some_rows`` of it, on ``device``. Build it in the host's device scope.
 
     A dtype that a GPU cannot gather is stored as raw bytes in float32 words, so uint8 images stay
     one byte a pixel.
     """
 
-    def __init__(self, source: Tensor, device: str) -> None:
+    def __init__(self, source: Tensor, some_rows: Tensor, device: str) -> None:
         self._dtype = source.dtype
         self._row_shape = source.shape.as_list()[1:]
         self._device = device_names.host_of(device) if source.dtype == tf.string else device
         self._as_words = device_names.is_gpu(self._device) and source.dtype not in _GATHERED_ON_GPU
         self._elements = int(np.prod(self._row_shape))
-        stored = self._to_words(source) if self._as_words else source
+        stored, some = (
+            self._to_words(rows) if self._as_words else rows
+            for rows in (source, tf.gather(source, some_rows))
+        )
         with tf.device(self._device):
             cell = Cell("rows", stored.dtype, stored.shape)
             self.load = cell.assign(stored)
             self.free = cell.free()
             self.contents = cell.read()
+            self.load_some = cell.assign(some)
+            with tf.control_dependencies([self.contents]):
+                self.replace = cell.assign(some)
 
     def gather(self, rows: Tensor) -> Tensor:
         with tf.device(self._device):
@@ -43,6 +49,8 @@ class Buffer:
         return taken
 
     def _to_words(self, source: Tensor) -> Tensor:
+        if self._dtype.size == _WORD:
+            return tf.bitcast(source, tf.float32)
         flat = tf.reshape(source, [-1, self._elements])
         if self._dtype == tf.bool:
             flat = tf.cast(flat, tf.uint8)
@@ -52,6 +60,8 @@ class Buffer:
         return tf.bitcast(tf.reshape(padded, [-1, padded.shape[1] // _WORD, _WORD]), tf.float32)
 
     def _from_words(self, words: Tensor) -> Tensor:
+        if self._dtype.size == _WORD:  # reshaping int32 would take it to the host and back
+            return tf.bitcast(words, self._dtype)
         dtype = tf.uint8 if self._dtype == tf.bool else self._dtype
         count = int(words.shape[1]) * _WORD // dtype.size
         if dtype.size > _WORD:

@@ -18,15 +18,29 @@ _FIRST_ROW = np.zeros(1, np.int64)
 
 
 class ResidentSupply(Supply):
+    """``stage`` replaces the data by a block; a run that has started goes on with the old rows.
+
+    Attributes:
+        block_inputs: each column, then for each device the rows that it should get.
+        widths: each tower's columns in a plan. A tower without rows has one, for row 0.
+    """
+
     def _build(self) -> Shards:
         self._inputs = {name: self.schema.placeholder(name) for name in self.schema.shapes}
+        wanted = {device: tf.placeholder(tf.int64, [None]) for device in self.devices}
+        self.block_inputs = [*self._inputs.values(), *wanted.values()]
         self._buffers = {
-            device: {name: Buffer(source, device) for name, source in self._inputs.items()}
-            for device in dict.fromkeys(self.devices)
+            device: {name: Buffer(source, rows, device) for name, source in self._inputs.items()}
+            for device, rows in wanted.items()
         }
         buffers = [buffer for columns in self._buffers.values() for buffer in columns.values()]
         self._fill = tf.group([buffer.load for buffer in buffers])
+        self.first_stage = tf.group([buffer.load_some for buffer in buffers])
+        self.stage = tf.group([buffer.replace for buffer in buffers])
         self._free = tf.group([buffer.free for buffer in buffers])
+
+        cuts, _ = layout(self.batch_size, len(self.devices))
+        self.widths = [cut.stop - cut.start for cut in cuts]
 
         vector, shares, rows = layout_placeholder(len(self.devices))
         indices = [
@@ -40,11 +54,9 @@ class ResidentSupply(Supply):
         return {name: buffer.gather(rows) for name, buffer in self._buffers[device].items()}
 
     def plan_columns(self, plan: Tensor) -> list[Tensor]:
-        """Each tower's part of a ``[steps, batch_size]`` table of row numbers, on its device."""
-        cuts, _ = layout(self.batch_size, len(self.devices))
+        """Each tower's part of a table of row numbers with one batch a row, on its device."""
         parts = []
-        for device, cut in zip(self.devices, cuts):
-            part = plan[:, cut]
+        for device, part in zip(self.devices, tf.split(plan, self.widths, 1)):
             with tf.device(device):
                 parts.append(tf.identity(part))
         return parts
@@ -57,16 +69,22 @@ class ResidentSupply(Supply):
                 columns.append(self._gather(device, tf.gather(part, step)))
         return full_shards(columns, self.batch_size, self.devices)
 
+    def with_fillers(self, plan: np.ndarray) -> np.ndarray:
+        """A ``[batches, batch_size]`` table of rows, as a plan."""
+        fillers = sum(self.widths) - self.batch_size
+        return np.hstack([plan, *[plan[:, :1]] * fillers]) if fillers else plan
+
     def source(self, data: Any, epochs: int, allow_empty: bool = False) -> Source:
         source = super().source(data, epochs, allow_empty)
         if not isinstance(source, Arrays):
             raise ValueError("a resident feed takes arrays; a stream needs the staged feed")
         return source
 
-    def _load(self, source: Source, claim: contextlib.ExitStack) -> None:
-        assert isinstance(source, Arrays)
-        columns = self.schema.cast(source.columns) if source.rows else self.schema.filler
+    def _load(self, source: Source | None, claim: contextlib.ExitStack) -> None:
         claim.callback(self._tidy, self._free)
+        if not isinstance(source, Arrays):  # the run brings blocks
+            return
+        columns = self.schema.cast(source.columns) if source.rows else self.schema.filler
         self.quiet.run(self._fill, list(self._inputs.values()), list(columns.values()))
 
     def deliver(self, source: Source, items: Iterator[Any]) -> Generator[Delivery, None, None]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 
@@ -86,10 +86,33 @@ class Schema:
         }
 
     def copy(self, batch: Batch) -> Batch:
-        copies = {name: self._blank(name, len(column)) for name, column in batch.items()}
-        for name, column in batch.items():
-            copies[name][...] = column
+        copies = {}
+        for name in self.shapes:
+            column = batch[name]
+            copies[name] = copy = self._blank(name, len(column))
+            copy[...] = column
         return copies
+
+    def join(self, batches: Sequence[Batch]) -> Batch:
+        """Batches of one size, as one."""
+        rows = row_count(batches[0]) * len(batches)
+        return {
+            n: np.concatenate([b[n] for b in batches], 0, self._blank(n, rows)) for n in self.shapes
+        }
+
+    def is_exact(self, data: Any) -> bool:
+        """Whether ``data`` is a batch that needs neither checks nor casts. This is quick."""
+        if type(data) is not dict:
+            return False
+        rows = 0
+        for name, dtype in self.dtypes.items():
+            column = data.get(name)
+            if type(column) is not np.ndarray or column.dtype != dtype or not column.ndim:
+                return False
+            rows = rows or len(column)
+            if not rows or column.shape != (rows, *self.shapes[name]) or dtype.kind == "O":
+                return False
+        return True
 
     def take(self, batch: Batch, rows: np.ndarray) -> Batch:
         taken = {}

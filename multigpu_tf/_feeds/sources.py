@@ -75,7 +75,8 @@ class Stream:
         for batch in batches:
             number += 1
             try:
-                checked = self._schema.check(batch, self._allow_empty)
+                is_exact = self._schema.is_exact(batch)
+                checked = batch if is_exact else self._schema.check(batch, self._allow_empty)
             except ValueError as error:
                 raise ValueError(f"batch {number} of the stream: {error}") from None
             # A copy, because the stream may refill its arrays while this batch still waits.

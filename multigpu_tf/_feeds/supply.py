@@ -57,7 +57,7 @@ class Supply(abc.ABC):
             self.quiet = Runner(compat.plain_session(sess))
 
     @contextlib.contextmanager
-    def running(self, sess: Session, source: Source) -> Iterator[contextlib.ExitStack]:
+    def running(self, sess: Session, source: Source | None) -> Iterator[contextlib.ExitStack]:
         """Ends the last run and starts one. What is put on the stack is undone when it ends."""
         self.attach(sess)
         self._end_run()
@@ -73,7 +73,7 @@ class Supply(abc.ABC):
     def _build(self) -> Shards:
         """Builds the supply's ops, in the host's device scope."""
 
-    def _load(self, source: Source, claim: contextlib.ExitStack) -> None:  # noqa: B027
+    def _load(self, source: Source | None, claim: contextlib.ExitStack) -> None:  # noqa: B027
         """Prepares a run over ``source``."""
 
     def _end_run(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import traceback
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 import tensorflow
 from tensorflow.core.framework import function_pb2
@@ -12,6 +12,7 @@ from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.client import session as _session
 from tensorflow.python.client import timeline as _timeline
 from tensorflow.python.framework import function as _function
+from tensorflow.python.framework import kernels as _kernels
 from tensorflow.python.ops import control_flow_ops as _control_flow
 from tensorflow.python.ops import data_flow_ops as _data_flow
 from tensorflow.python.ops import resource_variable_ops as _resource_variables
@@ -50,6 +51,19 @@ def device_count(device_type: str) -> int:
     return sum(
         len(config.get_virtual_device_configuration(device) or [device])
         for device in config.get_visible_devices(device_type)
+    )
+
+
+def has_kernel(op_type: str, device_type: str, attrs: Mapping[str, Any]) -> bool:
+    """Whether this build can run an op with these dtype attributes on that type of device."""
+
+    def allows(constraint: Any) -> bool:
+        wanted = attrs[constraint.name].type if constraint.name in attrs else 0
+        return not wanted or wanted in constraint.allowed_values.list.type
+
+    return any(
+        kernel.device_type in (device_type, "DEFAULT") and all(map(allows, kernel.constraint))
+        for kernel in _kernels.get_registered_kernels_for_op(op_type).kernel
     )
 
 

@@ -13,6 +13,7 @@ from multigpu_tf._graph.compat import Graph, Operation, tf
 
 class Role(enum.Enum):
     INPUT = "input"
+    DELIVERY = "delivery"  # of variables to the towers
     REDUCTION = "reduction"
     UPDATE = "update"
     RECORD = "record"

@@ -46,6 +46,8 @@ def results(op: Operation, inputs: Sequence[Tensor | np.ndarray]) -> list[Any] |
     """Each output of ``op`` as an array or as one of ``inputs``; None if the op must run."""
     if not op.outputs:
         return None
+    if op.type == "Identity" and op.inputs[0].dtype == op.outputs[0].dtype != tf.resource:
+        return list(inputs) if getattr(inputs[0], "device", None) == op.device else None
     known = [isinstance(each, np.ndarray) for each in inputs]
     shape = _static_shape(inputs[0]) if op.type in ("Reshape", "Size") else None
     if op.type in ("Sum", "Reshape") and known[1]:

@@ -33,7 +33,10 @@ def compile_loop(ops: Sequence[Operation], results: Sequence[Tensor], device: st
         problem = _outside_problem([t for t in op.inputs if t.op not in needed], home)
         if len(predicates) > 2:
             problem = "is a second branch or loop"
-        elif not ((op.type in allowed or _is_safe_indexing(op)) and _has_plain_dtypes(op)):
+        elif not (
+            (op.type in allowed or _is_safe_indexing(op) or _unpacks_rows(op))
+            and _has_plain_dtypes(op)
+        ):
             problem = "is kept out of XLA"
         elif not _is_static(op):
             problem = "has a shape that is not static"
@@ -50,7 +53,7 @@ def _outside_problem(inputs: Iterable[Tensor], home: str) -> str | None:
         if tensor.dtype.is_integer and tf.get_static_value(tensor) is not None:
             return f"reads the integer constant {tensor.op.name!r}, built outside the step"
         if tensor.dtype == tf.resource and _device_of(tensor.op, home) != home:
-            return f"uses {tensor.op.name!r}, which is on another device"
+            return f"uses {tensor.op.name!r}, which TensorFlow keeps on another device"
     return None
 
 
@@ -83,9 +86,19 @@ def _can_compile(op: Operation) -> bool:
         variable = walk.variable_behind(op.inputs[0])
         if variable is None or _device_of(variable, "") != _device_of(op, "") or not _is_static(op):
             return False
+    elif _unpacks_rows(op):  # a call would take an int32 column in host memory
+        return True
     elif op.type not in xla_ops.COMPUTATION and not _is_safe_indexing(op):
         return False
-    return _has_plain_dtypes(op) and roles.of(op) is not Role.INPUT
+    return _has_plain_dtypes(op) and roles.of(op) not in (Role.INPUT, Role.DELIVERY)
+
+
+def _unpacks_rows(op: Operation) -> bool:
+    return (
+        op.type == "Bitcast"
+        and roles.of(op) is Role.INPUT
+        and op.inputs[0].shape.is_fully_defined()
+    )
 
 
 def _stretches(
@@ -163,7 +176,15 @@ def _by_name(ops: Iterable[Operation]) -> list[Operation]:
 
 
 def _device_of(op: Operation, default: str) -> str:
-    return device_names.canonical(op.device) if op.device else default
+    device = device_names.canonical(op.device) if op.device else default
+    # TensorFlow keeps such a variable on the host, and would take a call that uses it there too.
+    if (
+        op.type == "VarHandleOp"
+        and op.get_attr("dtype") == tf.int32
+        and device_names.is_gpu(device)
+    ):
+        return device_names.host_of(device)
+    return device
 
 
 def _is_safe_indexing(op: Operation) -> bool:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import numbers
-from typing import Any, Callable, ContextManager, Iterator, Mapping, Sequence, TypeVar
+from typing import Any, Callable, ContextManager, Mapping, Sequence, TypeVar
 
-from multigpu_tf._batches import Batch
 from multigpu_tf._devices.names import Devices
 from multigpu_tf._graph.compat import Session, Tensor, Variable
 from multigpu_tf._merging.outputs import Merged
@@ -65,10 +64,6 @@ class Peers:
     def until_agreed(self, own: T, agreed: T) -> T:
         """Which of two values to act on between exchanges, where ranks must act alike."""
         return own
-
-    def in_step(self, batches: Iterator[Batch], empty: Batch) -> Iterator[Batch]:
-        """This rank's batches, then empty ones until every rank's stream has ended."""
-        return batches
 
     def copy_variables(self, sess: Session, variables: Sequence[Variable], is_source: bool) -> None:
         """Gives all ranks the values of the first rank that is a source."""

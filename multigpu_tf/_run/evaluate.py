@@ -8,7 +8,6 @@ from typing import Any, Iterator, Mapping
 import numpy as np
 
 from multigpu_tf._feeds import order
-from multigpu_tf._feeds.prefetch import Prefetch
 from multigpu_tf._feeds.sources import Arrays
 from multigpu_tf._feeds.supply import Delivery
 from multigpu_tf._graph import compat
@@ -16,6 +15,7 @@ from multigpu_tf._graph.compat import Session
 from multigpu_tf._merging.outputs import require_joinable
 from multigpu_tf._merging.rules import ROWS
 from multigpu_tf._merging.tally import Tally
+from multigpu_tf._run.backlog import Backlog
 from multigpu_tf._run.schedule import Schedule
 from multigpu_tf._step.program import Program
 
@@ -69,8 +69,9 @@ def _batches(program: Program, sess: Session, schedule: Schedule) -> Iterator[It
             rows = np.arange(source.rows, dtype=np.int64)
             items = order.batches_of(rows, supply.batch_size, 0, schedule.batches)
         else:
-            ahead = cleanup.enter_context(contextlib.closing(Prefetch(source.open())))
-            items = program.peers.in_step(ahead, supply.schema.no_rows())
+            items = cleanup.enter_context(
+                contextlib.closing(Backlog(source.open(), supply, program.peers))
+            )
         if supply.in_use.acquire(blocking=False):
             cleanup.callback(supply.in_use.release)
             cleanup.enter_context(supply.running(sess, source))

@@ -18,11 +18,12 @@ from multigpu_tf._run import reporting, schedule
 from multigpu_tf._run.evaluate import evaluate
 from multigpu_tf._run.history import History
 from multigpu_tf._run.ledger import Ledger
+from multigpu_tf._run.looping import ResidentStepper, StagedStepper
 from multigpu_tf._run.pace import Pace
 from multigpu_tf._run.position import Position
 from multigpu_tf._run.request import Own, Request
 from multigpu_tf._run.signals import Signals
-from multigpu_tf._run.steppers import Course, LoopStepper, Stepper
+from multigpu_tf._run.steppers import Course, Stepper
 from multigpu_tf._step import records, scaling
 from multigpu_tf._step.program import Program
 
@@ -33,7 +34,7 @@ class Memory:
     """What a trainer's calls of ``fit`` hand on to the next."""
 
     def __init__(self, program: Program) -> None:
-        self.pace = Pace(program.loop.capacity if program.loop else 1, program.peers)
+        self.pace = Pace(program)
         self.explained: set[str] = set()
         self.sess: Session | None = None
         self.position: Position | None = None  # of the latest call in that session
@@ -65,8 +66,8 @@ class Fit:
     def run(self) -> History:
         stepper = self._choose_stepper()
         with contextlib.ExitStack() as cleanup:
-            for supply in stepper.supplies:
-                cleanup.enter_context(supply.running(self._sess, self._schedule.source))
+            for supply, source in stepper.loads.items():
+                cleanup.enter_context(supply.running(self._sess, source))
             self._bar = self._open_bar()
             if self._bar is not None:
                 cleanup.callback(self._bar.close)
@@ -133,19 +134,19 @@ class Fit:
             self._until_pause,
             self._until_end,
             self._own.timeline,
+            self._memory.pace,
             self._history.seconds,
             self._signals.hold,
         )
-        if program.feed == "staged":
-            return Stepper(program, course, 'feed="staged"')
-        if program.feed == "auto" and not self._schedule.is_small:
-            return Stepper(program, course, "the data is a stream, on disk or over 512 MiB")
-        if obstacle is None and program.loop is not None:
-            return LoopStepper(program, course, program.loop, self._memory.pace)
+        if obstacle is None:
+            fits = program.feed == "resident" or (
+                program.feed == "auto" and self._schedule.is_small
+            )
+            return (ResidentStepper if fits else StagedStepper)(program, course)
         if obstacle not in self._memory.explained:
-            self._memory.explained.add(str(obstacle))
+            self._memory.explained.add(obstacle)
             _log.warning("Running one step per call, as %s to get the faster loop back.", obstacle)
-        return Stepper(program, course, str(obstacle).rpartition(". ")[0])
+        return Stepper(program, course, obstacle.rpartition(". ")[0])
 
     def _train(self, stepper: Stepper) -> None:
         position, request = self._position, self._request

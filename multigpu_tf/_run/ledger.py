@@ -125,13 +125,13 @@ class Ledger:
     def settle(self, loss_scale: list[float] | None = None) -> None:
         """Brings the position and the history's counts up to date, over all ranks."""
         self._fold()
-        reports = self._peers.gather((self._tally.state, self._examples, self._pace.wanted))
+        reports = self._peers.gather((self._tally.state, self._examples, self._pace.wanted()))
         states, examples, paces = zip(*reports)
         total = Tally(self._rules, self._position.tally, *states)
         self._position.tally = {n: (float(v), float(w)) for n, (v, w) in total.state.items()}
         self._position.loss_scale = loss_scale
         self._history.examples += sum(examples)
-        self._pace.agreed = min(paces)
+        self._pace.agree(list(paces))
         self._tally, self._examples = Tally(self._rules), 0
 
     def epoch_values(self) -> dict[str, float]:

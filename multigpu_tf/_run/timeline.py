@@ -15,6 +15,7 @@ FORMAT_VERSION = 1
 _TRACED_STEPS = 3  # the first two warm up
 _PHASES: dict[Role | None, str] = {
     Role.INPUT: "input",
+    Role.DELIVERY: "reduction",
     Role.REDUCTION: "reduction",
     Role.CORRECTION: "reduction",
     Role.UPDATE: "update",

@@ -14,6 +14,7 @@ from multigpu_tf._feeds import order
 from multigpu_tf._feeds.schema import Schema
 from multigpu_tf._graph import compat
 from multigpu_tf._graph.compat import Session, tf
+from multigpu_tf._graph.precision import PRECISIONS
 from multigpu_tf._merging.peers import Member, peers_of
 from multigpu_tf._run import schedule
 from multigpu_tf._run.checkpoints import Checkpoints
@@ -59,7 +60,8 @@ class Trainer:
         feed: ``"staged"``, ``"resident"``, or ``"auto"``: resident for arrays of up to 512 MiB
             that are in memory. On resident data many steps run in one ``Session.run``.
         method: how gradients are added up; see ``average_gradients``.
-        jit: whether to compile the step with XLA. Measure it: it can also be slower.
+        jit: whether to compile the step with XLA, which can also be slower. ``"auto"`` times both
+            forms on the first training steps, and keeps the faster.
         dtypes: by column, a dtype to use in place of the example's.
         variable_device: a name or a device function. By default a model of 4 MiB or more is
             spread over the devices, and a smaller one lives with tower 0.
@@ -71,6 +73,8 @@ class Trainer:
         loss_scale: a number or ``"dynamic"``, for half-precision models.
         skip_nonfinite: whether to skip and count a step with NaN or infinity, and not raise.
         group: a ``multigpu_tf.distributed`` group, whose ranks each pass their own rows.
+        precision: ``"bfloat16"`` or ``"float16"`` takes products and convolutions in that type, on
+            float32 variables. ``"float16"`` brings ``loss_scale="dynamic"`` unless one is given.
 
     Attributes:
         towers: a ``Towers`` of the model in training mode, outside any loop.
@@ -86,7 +90,7 @@ class Trainer:
         *,
         feed: str = "auto",
         method: str = "auto",
-        jit: bool = False,
+        jit: bool | str = False,
         dtypes: Mapping[str, Any] | None = None,
         variable_device: VariableDevice = None,
         var_list: VarList = None,
@@ -97,6 +101,7 @@ class Trainer:
         loss_scale: float | str | None = None,
         skip_nonfinite: bool = False,
         group: Member | None = None,
+        precision: str | None = None,
     ) -> None:
         compat.require_graph_mode("Trainer")
         if after_update is not None and not callable(after_update):
@@ -109,7 +114,10 @@ class Trainer:
             after_update,
             None if clip_norm is None else positive_number("clip_norm", clip_norm),
             whole_number("accumulate", accumulate, 1, 100_000),
-            scaling.checked(loss_scale),
+            scaling.checked(
+                "dynamic" if loss_scale is None and precision == "float16" else loss_scale
+            ),
+            one_of("precision", "float32" if precision is None else precision, PRECISIONS),
         )
         peers = peers_of(group)
         variables = spread.choose(resolve(peers.devices(devices)), variable_device)
@@ -122,7 +130,7 @@ class Trainer:
             whole_number("batch_size", batch_size),
             one_of("feed", feed, ("auto", "staged", "resident")),
             options,
-            jit,
+            one_of("jit", jit, ["auto"]) if isinstance(jit, str) else bool(jit),
         )
         step = program.step
         self.towers = as_towers(step.replicas, variables.devices, step.shards.shares, peers)

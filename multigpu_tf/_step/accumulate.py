@@ -84,7 +84,7 @@ class Accumulator(OneBatch):
         with tf.control_dependencies([self._fork.no]):
             kept = guard.after([cell.assign(total) for cell, total in self._totals], self._fork.no)
         record = guard.either(kept, closed)
-        return record, tf.is_finite(record[records.HALF_SQUARED_NORM] * 0 + record[records.LOSS])
+        return record, records.is_good(record)
 
     def _add_gradient(self, gradient: Gradient, variable: Variable) -> Gradient:
         if gradient is None:

@@ -27,6 +27,7 @@ class Options(NamedTuple):
     clip_norm: float | None = None
     accumulate: int = 1
     loss_scale: float | str | None = None
+    precision: str = "float32"
 
 
 class Pending(NamedTuple):

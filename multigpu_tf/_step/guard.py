@@ -79,12 +79,14 @@ class ModelWrites:
             edits.wait_for(op, before)
 
     def undo(self) -> list[Operation]:
-        return [
-            tf.raw_ops.AssignVariableOp(resource=variable.outputs[0], value=value)
-            if variable.type == "VarHandleOp"
-            else tf.assign(variable.outputs[0], value)
-            for variable, value in self._snapshots.items()
-        ]
+        return [_restore(variable, value) for variable, value in self._snapshots.items()]
+
+
+def _restore(variable: Operation, value: Tensor) -> Operation:
+    with tf.device(None), tf.device(variable.device):
+        if variable.type != "VarHandleOp":
+            return tf.assign(variable.outputs[0], value).op
+        return tf.raw_ops.AssignVariableOp(resource=variable.outputs[0], value=value)
 
 
 def _snapshot(variable: Operation) -> Tensor:

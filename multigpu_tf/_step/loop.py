@@ -13,6 +13,7 @@ from multigpu_tf._graph.roles import Role
 from multigpu_tf._step.step import Step
 from multigpu_tf._variables import crossings
 
+NOT_COMPILED = "not compiled"
 _MOST_BATCHES = 512
 _MOST_ROWS = 1 << 17
 
@@ -22,6 +23,7 @@ class Loop:
 
     Attributes:
         results: the number of batches run, and a table with a record for each.
+        form: in words, how it is compiled.
         capacity: the most updates in one run.
     """
 
@@ -29,7 +31,7 @@ class Loop:
         accumulate, width = step.options.accumulate, step.record.shape.as_list()[0]
         self.supply = supply
         self.capacity = max(min(_MOST_BATCHES, max(_MOST_ROWS // batch_size, 16)) // accumulate, 1)
-        self.is_one_call = False
+        self.form, self.is_one_call = NOT_COMPILED, False
 
         def body(index: Tensor, _: Tensor, table: Tensor) -> list[Tensor]:
             with walk.recording_ops() as ops:
@@ -48,7 +50,7 @@ class Loop:
 
         with tf.device(host_of(supply.devices[0])):
             with roles.building(Role.INPUT):
-                self.plan = tf.placeholder(tf.int64, [None, supply.batch_size], name="plan")
+                self.plan = tf.placeholder(tf.int64, [None, sum(supply.widths)], name="plan")
                 self.count = tf.placeholder(tf.int64, [], name="count")
                 parts = supply.plan_columns(self.plan)
             with walk.recording_ops() as self.ops, tf.name_scope("mg_loop"):

@@ -9,17 +9,15 @@ from multigpu_tf._feeds import shards
 from multigpu_tf._feeds.resident import ResidentSupply
 from multigpu_tf._feeds.schema import Schema
 from multigpu_tf._feeds.staged import StagedSupply
-from multigpu_tf._graph import compat, roles, walk, xla
+from multigpu_tf._graph import compat, precision, roles, walk, xla
 from multigpu_tf._graph.compat import Operation, Tensor, tf
 from multigpu_tf._merging.peers import Peers
 from multigpu_tf._step.apply import Options
-from multigpu_tf._step.loop import Loop
+from multigpu_tf._step.loop import NOT_COMPILED, Loop
 from multigpu_tf._step.objectives import Entry
 from multigpu_tf._step.step import Step
 from multigpu_tf._towers.model import Model
 from multigpu_tf._variables.placement import Variables
-
-NOT_COMPILED = "not compiled"
 
 _log = logging.getLogger("multigpu_tf")
 
@@ -28,9 +26,9 @@ class Program:
     """Everything is built here, so that the graph may be finalized before training.
 
     Attributes:
-        supply: serves ``step``, and ``compiled_record``, which is ``step.record`` under ``jit``.
-        loop: None if the step cannot run in a loop, and then ``obstacle`` says why.
-        step_form, loop_form: in words, how each was compiled.
+        steps: the forms of the single step, each a record and how it is compiled, in words.
+        supply: serves those.
+        loops: the forms of the loop; none if the step cannot run in one, and ``obstacle`` says why.
     """
 
     def __init__(
@@ -43,13 +41,15 @@ class Program:
         batch_size: int,
         feed: str,
         options: Options,
-        jit: bool,
+        jit: bool | str,
     ) -> None:
         self.graph = tf.get_default_graph()
         self.peers, self.batch_size, self.feed = peers, batch_size, feed
         share, devices = peers.share(batch_size), variables.devices
         optimizers = [type(entry.optimizer.given).__name__ for entry in entries]
-        peers.require_same("settings", [batch_size, feed, *optimizers, *map(str, options[3:])])
+        peers.require_same(
+            "settings", [batch_size, feed, jit == "auto", *optimizers, *map(str, options[3:])]
+        )
 
         with tf.control_dependencies(None), roles.building(roles.Role.INPUT):
             stand_ins = shards.stand_ins(schema, devices, batch_size)
@@ -60,58 +60,64 @@ class Program:
         written = walk.written_by_any(step.replicas.ops[0])
         self.model_state = [v for v in tf.global_variables() if v.op in written]
         self.placement = variables.describe([v for o in step.objectives for v in o.variables])
-        if "NcclAllReduce" in {op.type for op in walk.ancestors([step.record])}:
+        self.placement += variables.report_fallen(step.needed)
+        if any(op.type == "NcclAllReduce" for op in step.needed):
             self.placement += "; gradients summed by NCCL"
 
-        self.loop: Loop | None = None
-        self.obstacle = next(filter(None, peers.gather(self._build_loop(schema, share))), None)
-        self.compiled_record, self.step_form, self.loop_form = step.record, *[NOT_COMPILED] * 2
         if jit and compat.IS_V1:
-            _log.warning("jit=True needs TensorFlow 2; training without it.")
-        elif jit:
-            self._compile()
+            _log.warning("jit=%r needs TensorFlow 2; training without it.", jit)
+            jit = False
+        # Whether to compile each form. Noise that is not keyed must stay with one.
+        forms = [False, True] if jit == "auto" and not step.unkeyed_noise else [jit is True]
+        self.steps = [
+            self._compiled_step() if each else (step.record, NOT_COMPILED) for each in forms
+        ]
+        self.loops: list[Loop] = []
+        self.obstacle = next(filter(None, peers.gather(self._build_loops(forms))), None)
 
         # Evaluation reads each row once, so keeping the data on the devices would gain nothing.
         self.evaluation_supply = StagedSupply(schema, share, devices)
         with tf.name_scope("mg_evaluate"):
             self.evaluation = model.build(self.evaluation_supply.shards, training=False)
+            precision.lower(self.evaluation.ops, options.precision, report=False)
         self.copy_leaders_variables = peers.variable_copier()
 
-    def _build_loop(self, schema: Schema, share: int) -> str | None:
+    def _build_loops(self, forms: Sequence[bool]) -> str | None:
         """Returns why there can be no loop, and the way out; or None."""
-        if self.feed == "staged":
-            return None
         for op in self.step.unkeyed_noise:
             return (
                 f"the seeded random op {op.name!r} would draw other numbers in a copy of the step. "
                 "Set no seed, or draw plain noise in the tower function, outside loops and calls"
             )
-        resident = self.supply
-        if not isinstance(resident, ResidentSupply):
-            resident = ResidentSupply(schema, share, self.supply.devices)
+        supply = self.supply
+        if not isinstance(supply, ResidentSupply):
+            supply = ResidentSupply(supply.schema, supply.batch_size, supply.devices)
         try:
-            self.loop = Loop(self.step, resident, self.batch_size)
+            self.loops = [Loop(self.step, supply, self.batch_size) for _ in forms]
         except (ValueError, TypeError) as error:
             return f"the step cannot be copied ({error}). Change that part"
+        if forms[-1]:
+            _compile_loop(self.loops[-1])
         return None
 
-    def _compile(self) -> None:
-        step, loop, devices = self.step, self.loop, self.supply.devices
+    def _compiled_step(self) -> tuple[Tensor, str]:
+        step = self.step
         with walk.recording_ops() as ops, tf.name_scope("mg_jit"):
-            self.compiled_record, _ = step.copy(
+            record, _ = step.copy(
                 self.supply.shards, step.batch_number, step.accumulator.closes, full_batch=False
             )
-        self.step_form = _compile_by_device(ops, [self.compiled_record])
-        if loop is None:
+        return record, _compile_by_device(ops, [record])
+
+
+def _compile_loop(loop: Loop) -> None:
+    if len(loop.supply.devices) == 1:  # XLA compiles for one device only
+        try:
+            loop.results = xla.compile_loop(loop.ops, loop.results, loop.supply.devices[0])
+            loop.is_one_call, loop.form = True, "compiled as one call"
             return
-        if len(devices) == 1:  # XLA compiles for one device only
-            try:
-                loop.results = xla.compile_loop(loop.ops, loop.results, devices[0])
-                loop.is_one_call, self.loop_form = True, "compiled as one call"
-                return
-            except xla.CannotCompile as error:
-                _log.warning("jit=True compiles parts of the loop, not all of it, as %s.", error)
-        self.loop_form = _compile_by_device(loop.ops, loop.results)
+        except xla.CannotCompile as error:
+            _log.warning("jit=True compiles parts of the loop, not all of it, as %s.", error)
+    loop.form = _compile_by_device(loop.ops, loop.results)
 
 
 def _compile_by_device(ops: Sequence[Operation], results: Sequence[Tensor]) -> str:

@@ -40,6 +40,10 @@ def pack(values: list[Tensor]) -> Tensor:
     return tf.cast(tf.stack(values), tf.float64)
 
 
+def is_good(record: Tensor) -> Tensor:
+    return tf.reduce_all(tf.is_finite(record[: LOSS + 1]))
+
+
 def unpack(
     outputs: Mapping[str, Merged], table: np.ndarray, rows: np.ndarray
 ) -> dict[str, tuple[np.ndarray, np.ndarray]]:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import warnings
 from typing import Any, Mapping, Sequence
 
+from multigpu_tf._devices.names import host_of
 from multigpu_tf._feeds.shards import Shards
-from multigpu_tf._graph import copying, noise, roles, walk
+from multigpu_tf._graph import copying, noise, precision, roles, walk
 from multigpu_tf._graph.compat import Operation, Tensor, tf
 from multigpu_tf._graph.roles import Role
 from multigpu_tf._merging.peers import Peers
@@ -42,6 +43,7 @@ class Step:
         self.shards, self.options, self._variables = shards, options, variables
         with walk.recording_ops() as ops:
             self.replicas = model.build(shards, training=True)
+            precision.lower(self.replicas.ops, options.precision)
             self.scalars = records.scalars(self.replicas.local)
             self.objectives = [entry.resolve(self.replicas) for entry in entries]
             self.losses = [name for objective in self.objectives for name in objective.losses]
@@ -54,7 +56,7 @@ class Step:
                 self._build(variables, peers)
         with walk.recording_ops() as later:
             variables.gather_updates(ops)
-            needed = walk.ancestors([self.record])
+            self.needed = needed = walk.ancestors([self.record])
             seeded = noise.seeded(needed)
             self.unkeyed_noise = noise.key_by_batch(seeded, set(ops), self.batch_number)
         self.is_keyed = len(seeded) > len(self.unkeyed_noise)
@@ -64,7 +66,7 @@ class Step:
         self._warn_of_idle_counters(needed)
 
     def _build(self, variables: Variables, peers: Peers) -> None:
-        replicas, options = self.replicas, self.options
+        replicas, options, host = self.replicas, self.options, host_of(variables.home)
         by_objective = [
             replicas.gradient(
                 losses,
@@ -95,10 +97,12 @@ class Step:
                     for objective, parts in zip(self.objectives, by_objective)
                 ]
                 half_square = clipping.add_scalars([each.half_square for each in pending])
-                good = tf.is_finite(half_square) & tf.is_finite(loss)
-                verdict = guard.Fork(
-                    good, records.pack([half_square, loss, self.scale.reported(loss), *measured])
-                )
+                record = records.pack([half_square, loss, self.scale.reported(loss), *measured])
+                # Branches are taken on the host, so one copy serves the guard and the history.
+                with tf.device(host):
+                    record = tf.identity(record)  # a Switch follows its input's device
+                    good = records.is_good(record)
+                    verdict = guard.Fork(good, record)
 
             updates = [replicas.update_op] if replicas.update_op.control_inputs else []
             written = walk.written_by_any(
@@ -106,13 +110,13 @@ class Step:
             )
             application = Application(pending, options, written)
             writes.start_after([verdict.yes.op])
-            applied = guard.after(
-                [application.start_after([verdict.yes.op, *updates])], verdict.yes
-            )
-            with tf.control_dependencies([verdict.no]):
-                skipped = application.retreat(guard.after(writes.undo(), verdict.no), loss)
-            record = self.scale.adjusted(guard.either(skipped, applied), good, loss)
-            self.record, self.good = self.accumulator.finish(record, good)
+            last = application.start_after([verdict.yes.op, *updates])
+            with tf.device(host):
+                applied = guard.after([last], verdict.yes)
+                with tf.control_dependencies([verdict.no]):
+                    skipped = application.retreat(guard.after(writes.undo(), verdict.no), loss)
+                record = self.scale.adjusted(guard.either(skipped, applied), good, loss)
+                self.record, self.good = self.accumulator.finish(record, good)
         self.handles_overflow = application.handles_overflow
 
     def _unscaled(

@@ -42,12 +42,12 @@ def bundle_variables(
                 if len(members) >= packing.FEWEST_WORTH_PACKING:
                     values = [reads[variable] for variable in members]
                     if members not in buffers:
-                        with tf.device(home), roles.building(roles.Role.INPUT):
+                        with tf.device(home), roles.building(roles.Role.DELIVERY):
                             buffers[members] = packing.pack(values)
                     with tf.device(device), tf.name_scope("mg_variables"):
                         for old, new in zip(values, packing.unpack(buffers[members], values)):
                             edits.redirect(
-                                old, new, lambda user: roles.of(user) is not roles.Role.INPUT
+                                old, new, lambda user: roles.of(user) is not roles.Role.DELIVERY
                             )
 
 

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, ContextManager, Mapping, Optional, Sequence, Union
+import logging
+from typing import Any, Callable, ContextManager, Iterable, Mapping, Optional, Sequence, Union
 
-from multigpu_tf._graph import roles
+from multigpu_tf._devices.names import is_gpu
+from multigpu_tf._graph import compat, roles, walk
 from multigpu_tf._graph.compat import Operation, Tensor, Variable, tf
 from multigpu_tf._variables import crossings
 from multigpu_tf._variables.reduce import sum_gradients
 from multigpu_tf._variables.slices import Gradient
 
 VariableDevice = Optional[Union[str, Callable[[Operation], str]]]
+
+_log = logging.getLogger("multigpu_tf")
 
 
 class Variables:
@@ -48,6 +52,31 @@ class Variables:
         This is for a copy of a step: a gradient through the buffers would be 0 where it was None.
         """
         crossings.bundle_variables(self.devices, reads)
+
+    def report_fallen(self, ops: Iterable[Operation]) -> str:
+        """Logs the trained variables that one of ``ops`` pulls off a GPU. Returns that in words."""
+        if not (is_gpu(self.home) and compat.device_count("GPU")):
+            return ""
+        trained = {variable.op for variable in tf.trainable_variables()}
+        fallen = {
+            variable.name: op.type
+            for op in ops
+            for variable in trained.intersection(walk.written_by(op))
+            if not (variable.device and not is_gpu(variable.device))
+            if not compat.has_kernel(op.type, "GPU", op.node_def.attr)
+        }
+        for name, kind in sorted(fallen.items()):
+            _log.warning(
+                "TensorFlow keeps the variable %r on the CPU, as its update (%s) has no GPU "
+                "kernel. Another optimizer, such as Adam, would keep it on a GPU.",
+                name,
+                kind,
+            )
+        return (
+            f", but {', '.join(sorted(fallen))} on the CPU, for want of a GPU kernel"
+            if fallen
+            else ""
+        )
 
     def describe(self, variables: Sequence[Variable]) -> str:
         homes = ", ".join(sorted({v.device or "a device that TensorFlow picks" for v in variables}))

@@ -71,7 +71,7 @@ class Spread(Variables):
             if all(variable in each for each in reads):
                 values = [each[variable] for each in reads]
                 source = values.pop(self._owners.index(canonical(variable.device)))
-                with roles.building(roles.Role.REDUCTION):
+                with roles.building(roles.Role.DELIVERY):
                     copies = relay.broadcast(source, self._helpers(variable.device))
                 for old, new in zip(values, copies):
                     edits.redirect(old, new)

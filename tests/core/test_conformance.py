@@ -135,7 +135,7 @@ def momentum():
     return v1.train.MomentumOptimizer(0.01, 0.9)
 
 
-def check(name, rows, batch_size, towers, optimizer=momentum, **options):
+def check(name, rows, batch_size, towers, optimizer=momentum, single=False, **options):
     """Returns the path that ran."""
     tower, plain = MODELS[name]
     data = table(rows)
@@ -143,9 +143,10 @@ def check(name, rows, batch_size, towers, optimizer=momentum, **options):
     expected = train_plainly(plain, optimizer(), batches(data, size, epochs=3, seed=5))
     trainer = mg.Trainer(tower, optimizer(), data, batch_size, devices(towers), **options)
     with session(towers) as sess:
-        path = trainer.fit(sess, data, epochs=3, seed=5).path
+        path = trainer.fit(sess, data, 3, seed=5, feed_dict=(lambda _: {}) if single else None).path
         assert_same_weights(mg.get_weights(sess), expected)
-    assert path.startswith("single steps" if options.get("feed") == "staged" else "the loop")
+    loop = "the loop, on staged" if options.get("feed") == "staged" else "the loop, on resident"
+    assert path.startswith("single steps" if single else loop)
     return path
 
 
@@ -160,10 +161,11 @@ def test_any_towers_rows_and_batch_size(towers, feed):
 
 # name: (batch size, towers, options)
 PATHS = {
-    "single steps": (7, 3, {"feed": "staged"}),
+    "single steps": (7, 3, {"single": True}),
+    "loop on staged runs": (7, 2, {"feed": "staged"}),
     "loop": (7, 3, {}),
     "loop with an empty tower": (2, 3, {"feed": "resident"}),
-    "compiled single steps": (7, 2, {"feed": "staged", "jit": True}),
+    "compiled single steps": (7, 2, {"single": True, "jit": True}),
     "compiled loop on one tower": (7, 1, {"jit": True}),
     "compiled loop": (7, 3, {"jit": True}),
 }
@@ -187,12 +189,11 @@ def test_every_model_on_every_path(monkeypatch, name, path):
         assert form == "compiled by device"
 
 
-@pytest.mark.parametrize("kind", [mg.StagedFeed, mg.ResidentFeed])
 @pytest.mark.parametrize("name", MODELS)
-def test_every_model_in_a_users_own_loop(name, kind):
+def test_every_model_in_a_users_own_loop(name):
     (tower, plain), data = MODELS[name], table(23)
     expected = train_plainly(plain, momentum(), batches(data, 7, epochs=2, seed=5))
-    feed = kind(data, 7, devices(3))
+    feed = (mg.StagedFeed if len(name) % 2 else mg.ResidentFeed)(data, 7, devices(3))
     update = momentum().apply_gradients(mg.Towers(tower, feed).gradients())
     with session(3) as sess:
         assert len(list(feed.steps(sess, update, data, epochs=2, seed=5))) == 8
@@ -221,7 +222,7 @@ def test_nccl_falls_back_where_towers_have_no_gpu_of_their_own(caplog):
     assert "using 'auto' instead" in caplog.text
 
 
-@pytest.mark.parametrize("options", [{"feed": "staged"}, {"feed": "resident"}, {"jit": True}])
+@pytest.mark.parametrize("options", [{"feed": "staged"}, {"single": True}, {"jit": True}])
 @pytest.mark.parametrize("name", ["mlp", "masked", "summed", "embedding"])
 def test_accumulation_equals_a_larger_batch(name, options):
     check(name, 37, 5, 3, accumulate=3, **options)

@@ -45,7 +45,7 @@ def step_ops(tower=None, feed="staged", **options):
     program = trainer._program
     if feed == "staged":
         return walk.ancestors([program.step.record, program.supply._put])
-    return walk.ancestors([*program.loop.results, program.supply._fill])
+    return walk.ancestors([*program.loops[0].results, program.supply._fill])
 
 
 def device(op):

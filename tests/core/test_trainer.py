@@ -40,15 +40,16 @@ class Counting(v1.Session):
         return super().run(*args, **kwargs)
 
 
-@pytest.mark.parametrize("limit, most_runs", [(schedule.RESIDENT_BYTES, 30), (100, None)])
-def test_by_default_small_data_runs_many_steps_per_call(monkeypatch, limit, most_runs):
+@pytest.mark.parametrize("limit, kind", [(schedule.RESIDENT_BYTES, "resident"), (100, "staged")])
+def test_by_default_many_steps_run_per_call(monkeypatch, limit, kind):
     monkeypatch.setattr(schedule, "RESIDENT_BYTES", limit)
     data = column(np.ones(600))
     trainer = mg.Trainer(linear, sgd(), data, 2, devices(2))
     with Counting(config=mg.session_config(devices(2))) as sess:
         sess.run(v1.global_variables_initializer())
-        assert trainer.fit(sess, data).steps == 300
-        assert sess.runs < most_runs if most_runs else sess.runs > 300
+        history = trainer.fit(sess, data)
+        assert history.steps == 300 and history.path.startswith(f"{LOOP}, on {kind}")
+        assert sess.runs < (30 if kind == "resident" else 300)
         assert mg.get_weights(sess)["w"] == -299
 
 
@@ -170,7 +171,7 @@ def test_after_update_sees_each_update(towers, options):
     with session(towers) as sess:
         path = trainer.fit(sess, data).path
         assert sess.run(total) == 0 - 1 - 2 - 3
-    assert path.startswith(LOOP) == (options.get("feed") != "staged")
+    assert path.startswith(LOOP)
 
 
 @pytest.mark.parametrize("jit", [False, True])

@@ -1,5 +1,7 @@
 """Accumulation, loss scaling and steps that are not finite."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -23,12 +25,16 @@ from tests.support import (
 pytestmark = pytest.mark.usefixtures("graph")
 
 
-@pytest.fixture(params=["staged", "resident", "jit on one device", "jit on two"])
+@pytest.fixture(params=["staged", "resident", "single steps", "jit on one device", "jit on two"])
 def make(request):
     def trainer(tower, optimizer, data, batch_size, **options):
-        options.update({"jit": True} if "jit" in request.param else {"feed": request.param})
+        options.update({"jit": True} if "jit" in request.param else {})
+        options.update({"feed": request.param} if " " not in request.param else {})
         count = 1 if "one" in request.param else 2
-        return mg.Trainer(tower, optimizer, data, batch_size, devices(count), **options)
+        built = mg.Trainer(tower, optimizer, data, batch_size, devices(count), **options)
+        if request.param == "single steps":
+            built.fit = functools.partial(built.fit, feed_dict=lambda _: {})
+        return built
 
     return trainer
 

@@ -28,7 +28,8 @@ def train(tower, optimizer, data, batch_size, towers=2, **options):
 
 
 def assert_ran_as_asked(history, way):
-    assert history.path.startswith("single steps" if way.get("feed") == "staged" else "the loop")
+    data = "staged" if way.get("feed") == "staged" else "resident"
+    assert history.path.startswith(f"the loop, on {data}")
 
 
 @contextlib.contextmanager

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, ContextManager, Iterator, Mapping, NamedTuple, Sequence, TypeVar
+from typing import Any, Callable, ContextManager, Mapping, NamedTuple, Sequence, TypeVar
 
-from multigpu_tf._batches import Batch, shard_sizes
+from multigpu_tf._batches import shard_sizes
 from multigpu_tf._devices.names import host_of
 from multigpu_tf._devices.weights import get_weights, set_weights
 from multigpu_tf._graph.compat import Session, Tensor, Variable, tf
@@ -63,13 +63,6 @@ class GroupPeers(Peers):
 
     def until_agreed(self, own: T, agreed: T) -> T:
         return agreed
-
-    def in_step(self, batches: Iterator[Batch], empty: Batch) -> Iterator[Batch]:
-        while True:
-            batch, going = self.together(lambda: next(batches, None), lambda it: it is not None)
-            if not any(going):
-                return
-            yield empty if batch is None else batch
 
     def copy_variables(self, sess: Session, variables: Sequence[Variable], is_source: bool) -> None:
         if variables:

@@ -1,0 +1,36 @@
+"""Puts a run of batches on the devices, each of which gets only its own rows."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+import numpy as np
+
+from multigpu_tf._batches import Batch
+from multigpu_tf._feeds.resident import ResidentSupply
+
+# The most bytes in a block, unless one update is larger.
+BLOCK_BYTES = 16 << 20
+
+
+class Blocks:
+    """The host's side of ``ResidentSupply.stage``."""
+
+    def __init__(self, supply: ResidentSupply, most_batches: int, accumulate: int) -> None:
+        self._supply = supply
+        size = supply.batch_size
+        fitting = min(BLOCK_BYTES // max(size * supply.schema.row_bytes, 1), most_batches)
+        self.capacity = max(fitting // accumulate, 1) * accumulate  # in batches
+        rows = supply.with_fillers(np.arange(self.capacity * size).reshape(-1, size))
+        devices = np.repeat(supply.devices, supply.widths)
+        self._rows = [rows[:, devices == device] for device in dict.fromkeys(supply.devices)]
+        # Where each row of each batch is, among the rows of the device that has it.
+        self.plan = np.zeros_like(rows)
+        for device, own in zip(dict.fromkeys(supply.devices), self._rows):
+            self.plan[:, devices == device] = np.arange(own.size).reshape(own.shape)
+
+    def values(self, batches: Sequence[Batch], length: int) -> list[np.ndarray]:
+        """What to feed for the supply's ``block_inputs``. ``length`` may pad the block."""
+        last = len(batches) * self._supply.batch_size - 1
+        columns = self._supply.schema.join(batches).values()
+        return [*columns, *(np.minimum(rows[:length], last).ravel() for rows in self._rows)]
