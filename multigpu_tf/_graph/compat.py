@@ -31,6 +31,7 @@ Session = Any
 Graph = Any
 
 IS_V1 = tensorflow.__version__.startswith("1.")
+_stateful: dict[str, bool] = {}
 StagingArea = _data_flow.StagingArea
 
 
@@ -125,8 +126,33 @@ def create_op(
 ) -> Operation:
     """An op exactly as ``node`` says, whatever the device and control dependency scopes."""
     graph, create = original.graph, getattr(tf.Operation, "from_node_def", tf.Operation)
-    with graph._mutation_lock():
-        return create(node, graph, inputs=inputs, control_inputs=before, original_op=original)
+    loop = graph._get_control_flow_context()
+    if not isinstance(loop, _control_flow.WhileContext):
+        with graph._mutation_lock():
+            return create(node, graph, inputs=inputs, control_inputs=before, original_op=original)
+
+    # The loop would tie the ops of a copied inner loop to its own frame, so this does its work.
+    for tensor in inputs:
+        if tensor.name not in loop._values:
+            with graph.device(node.device):
+                loop.AddValue(tensor)
+    entered = [loop._external_values.get(tensor.name) for tensor in inputs]
+    inputs = [old if new is None else new for old, new in zip(inputs, entered)]
+    is_call = node.op.endswith("PartitionedCall") and loop_context(original) is None
+    if not before and (is_call or all(tensor is not None for tensor in entered)):
+        before = [loop.GetControlPivot().op]
+    loop.AddOp = lambda op: loop._values.update(tensor.name for tensor in op.outputs)
+    try:
+        with graph._mutation_lock():
+            return create(node, graph, inputs=inputs, control_inputs=before, original_op=original)
+    finally:
+        del loop.AddOp
+
+
+def is_stateful(op: Operation) -> bool:
+    if op.type not in _stateful:  # `op_def` is parsed anew on each use
+        _stateful[op.type] = op.op_def.is_stateful
+    return _stateful[op.type]
 
 
 def op_number(op: Operation) -> int:
@@ -273,7 +299,7 @@ def _function_definition(
         for key, value in op.node_def.attr.items():
             if not key.startswith("_"):
                 node.attr[key].CopyFrom(value)
-        if op.op_def.is_stateful and not op.outputs:
+        if is_stateful(op) and not op.outputs:
             key = f"effect_{len(definition.control_ret)}"
             definition.signature.control_output.append(key)
             definition.control_ret[key] = op.name

@@ -29,7 +29,7 @@ def varying(
             continue
         if (
             (op in own and op.type != "PlaceholderWithDefault")
-            or op.op_def.is_stateful
+            or compat.is_stateful(op)
             or op.type in _CONTROL_FLOW
             or any(tensor.dtype != tensor.dtype.base_dtype for tensor in op.inputs)
             or not found.isdisjoint(walk.predecessors(op))
@@ -64,6 +64,7 @@ class Copy:
         self._twins: dict[Operation, Operation] = {}
         self._tensors = {old.name: new for old, new in given}
         self._values: dict[str, np.ndarray] = {}  # get an op only if one reads them
+        self._constants: dict[object, Tensor] = {}
         self._device = device
         self._frame_suffix = f"_{tf.get_default_graph().version}"
         # An op after a Switch may not run, which a constant in its place would hide.
@@ -89,9 +90,12 @@ class Copy:
 
     def __getitem__(self, tensor: Tensor) -> Tensor:
         if tensor.name in self._values and tensor.name not in self._tensors:
-            with tf.device(tensor.device):
-                value = tf.constant(self._values[tensor.name], name=tensor.op.name)
-            self._tensors[tensor.name] = value
+            value = self._values[tensor.name]
+            key = tensor.device, value.shape, value.tobytes()
+            if key not in self._constants:
+                with tf.device(tensor.device):
+                    self._constants[key] = tf.constant(value, name=tensor.op.name)
+            self._tensors[tensor.name] = self._constants[key]
         return self._tensors.get(tensor.name, tensor)
 
     def op(self, op: Operation) -> Operation | None:
@@ -113,11 +117,9 @@ class Copy:
         # A loop's back edge does not exist yet, so its Merge starts with the entry twice.
         inputs = [op.inputs[0] if "NextIteration" in t.op.type else t for t in op.inputs]
         before = list(filter(None, map(self.op, op.control_inputs)))
-        # The scope places the ops that bring a shared input into a loop.
-        with tf.device(node.device):
-            twin = compat.create_op(node, [self[tensor] for tensor in inputs], before, op)
+        twin = compat.create_op(node, [self[tensor] for tensor in inputs], before, op)
         for old, new in zip(op.outputs, twin.outputs):
-            if not new.shape.is_fully_defined():
+            if old.dtype != tf.resource and not new.shape.is_fully_defined():
                 new.set_shape(old.shape)
         role = roles.of(op)
         if role is not None:

@@ -53,7 +53,7 @@ def move(devices: Mapping[Operation, str], built: Iterable[Operation]) -> None:
 def shift_seeds(ops: Iterable[Operation], shift: int) -> None:
     """Makes seeded random ops draw other numbers."""
     for op in ops:
-        if op.op_def.is_stateful and walk.is_seeded(op.node_def):
+        if compat.is_stateful(op) and walk.is_seeded(op.node_def):
             compat.set_attr(op, "seed", i=op.get_attr("seed") + shift)
 
 

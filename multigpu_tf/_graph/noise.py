@@ -31,7 +31,7 @@ def seeded(ops: Iterable[Operation]) -> list[Operation]:
     found = [
         op
         for op in ops
-        if op.op_def.is_stateful and roles.of(op) is not roles.Role.REDUCTION
+        if compat.is_stateful(op) and roles.of(op) is not roles.Role.REDUCTION
         if any(map(walk.is_seeded, [op.node_def, *walk.inner_nodes(op)]))
     ]
     return sorted(found, key=compat.op_number)

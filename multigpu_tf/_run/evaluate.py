@@ -27,7 +27,7 @@ def evaluate(
     names: list[str],
     feed_dict: Mapping[Any, Any] | None,
 ) -> dict[str, Any]:
-    outputs = {name: program.evaluation.local[name] for name in names}
+    outputs = {name: program.evaluated[name] for name in names}
     fetches = [
         [output.value for output in outputs.values()],
         {name: output.weight for name, output in outputs.items() if output.weight_parts},

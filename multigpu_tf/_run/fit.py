@@ -211,7 +211,7 @@ class Fit:
     def _report(self) -> None:
         values = self._ledger.epoch_values()
         if self._validation is not None:
-            names = list(records.scalars(self._program.evaluation.local))
+            names = list(records.scalars(self._program.evaluated))
             results = evaluate(
                 self._program, self._sess, self._validation, names, self._feed_dict()
             )

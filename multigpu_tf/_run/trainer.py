@@ -50,7 +50,7 @@ class Trainer:
     2 [ 3.  -1.5] -6.0
 
     Args:
-        tower_fn: as for ``Towers``. It is called twice per tower, for training and for evaluation,
+        tower_fn: as for ``Towers``. It is called for training, and may be again for evaluation,
             with an unknown number of rows.
         optimizer: a v1 optimizer for ``"loss"``, or a list of ``(loss, optimizer, var_list)``.
             All gradients are computed before any is applied. ``apply_gradients`` is called once.
@@ -259,8 +259,8 @@ class Trainer:
         program = self._program
         with program.peers.watching():
             plan = schedule.agree_on(program.evaluation_supply, program.peers, data, 1)
-            results = evaluate(program, sess, plan, list(program.evaluation.local), feed_dict)
-        return structure.fill(program.evaluation.layout, results)
+            results = evaluate(program, sess, plan, list(program.evaluated), feed_dict)
+        return structure.fill(program.layout, results)
 
     @contextlib.contextmanager
     def _one_fit_at_a_time(self) -> Iterator[None]:

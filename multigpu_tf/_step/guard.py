@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any, Callable, Iterable, Sequence
 
-from multigpu_tf._graph import compat, edits, walk
+from multigpu_tf._graph import compat, edits, rewrites, walk
 from multigpu_tf._graph.compat import Operation, Tensor, Variable, tf
 
 
@@ -42,6 +42,7 @@ class Stage:
         with walk.recording_ops() as built, tf.variable_creator_scope(note):
             returned = build()
             self.result: Operation | None = None if returned is None else tf.group(returned)
+        rewrites.skip_second_unique(built)
         new = {op for op in built if not walk.is_state(op) and op.type != "Placeholder"}
         new -= walk.ancestors([op for v in made for op in walk.own_ops(v)], new.__contains__)
         self.ops = walk.ancestors(filter(None, [self.result]), new.__contains__)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from typing import Sequence
+from typing import Any, Mapping, Sequence
 
 from multigpu_tf._feeds import shards
 from multigpu_tf._feeds.resident import ResidentSupply
@@ -11,6 +11,7 @@ from multigpu_tf._feeds.schema import Schema
 from multigpu_tf._feeds.staged import StagedSupply
 from multigpu_tf._graph import compat, precision, roles, walk, xla
 from multigpu_tf._graph.compat import Operation, Tensor, tf
+from multigpu_tf._merging.outputs import Merged
 from multigpu_tf._merging.peers import Peers
 from multigpu_tf._step.apply import Options
 from multigpu_tf._step.loop import NOT_COMPILED, Loop
@@ -78,9 +79,21 @@ class Program:
         # Evaluation reads each row once, so keeping the data on the devices would gain nothing.
         self.evaluation_supply = StagedSupply(schema, share, devices)
         with tf.name_scope("mg_evaluate"):
-            self.evaluation = model.build(self.evaluation_supply.shards, training=False)
-            precision.lower(self.evaluation.ops, options.precision, report=False)
+            self.evaluated, self.layout = self._evaluation(model)
         self.copy_leaders_variables = peers.variable_copier()
+
+    def _evaluation(self, model: Model) -> tuple[Mapping[str, Merged], Any]:
+        """This process's outputs with ``is_training()`` False, and how they nest."""
+        step, shards = self.step, self.evaluation_supply.shards
+        # Copying is quicker than a second call per tower. It cannot serve a model that has modes or
+        # state, or whose keyed noise would repeat in every batch. With one tower it gains little,
+        # and the second call is the only check that variables would be shared.
+        differs = step.replicas.depends_on_mode or step.is_keyed or bool(self.model_state)
+        if not any(self.peers.gather(differs or len(shards.columns) == 1)):
+            return step.copy_outputs(shards), step.replicas.layout
+        replicas = model.build(shards, training=False)
+        precision.lower(replicas.ops, step.options.precision, report=False)
+        return replicas.local, replicas.layout
 
     def _build_loops(self, forms: Sequence[bool]) -> str | None:
         """Returns why there can be no loop, and the way out; or None."""

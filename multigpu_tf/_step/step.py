@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, Mapping, Sequence
+from typing import Any, Iterable, Mapping, Sequence
 
 from multigpu_tf._devices.names import host_of
 from multigpu_tf._feeds.shards import Shards
 from multigpu_tf._graph import copying, noise, precision, roles, walk
 from multigpu_tf._graph.compat import Operation, Tensor, tf
 from multigpu_tf._graph.roles import Role
+from multigpu_tf._merging.outputs import Merged
 from multigpu_tf._merging.peers import Peers
 from multigpu_tf._step import clipping, guard, records
 from multigpu_tf._step.accumulate import Accumulator, OneBatch
@@ -17,7 +18,6 @@ from multigpu_tf._step.apply import Application, Options, Pending
 from multigpu_tf._step.objectives import Entry, Objective
 from multigpu_tf._step.scaling import DynamicScale, FixedScale
 from multigpu_tf._towers.model import Model
-from multigpu_tf._variables import crossings
 from multigpu_tf._variables.placement import Variables
 from multigpu_tf._variables.slices import Partial, values_of
 
@@ -62,7 +62,8 @@ class Step:
         self.is_keyed = len(seeded) > len(self.unkeyed_noise)
         self.written = walk.written_by_any(needed)
         self._inputs = [*shards.tensors(), self.batch_number, self.accumulator.closes]
-        self._ops = copying.varying([self.record, self.good], self._inputs, {*ops, *later})
+        self._own = {*ops, *later}
+        self._ops = copying.varying([self.record, self.good], self._inputs, self._own)
         self._warn_of_idle_counters(needed)
 
     def _build(self, variables: Variables, peers: Peers) -> None:
@@ -156,13 +157,32 @@ class Step:
         self, shards: Shards, batch_number: Tensor, closes: Tensor, *, full_batch: bool
     ) -> tuple[Tensor, Tensor]:
         """The record of the same step on other inputs, and whether that step was finite."""
-        given = zip(self._inputs, [*shards.tensors(), batch_number, closes])
-        copy = copying.Copy(self._ops, given, full_batch=full_batch)
-        reads = crossings.plain_reads(self.replicas.ops)
-        self._variables.bundle(
-            [{v: copy[t] for v, t in each.items() if t.op in self._ops} for each in reads]
+        copy = self._copy(
+            self._ops, zip(self._inputs, [*shards.tensors(), batch_number, closes]), full_batch
         )
         return copy[self.record], copy[self.good]
+
+    def copy_outputs(self, shards: Shards) -> dict[str, Merged]:
+        """This process's outputs on other rows."""
+        outputs = self.replicas.local
+        roots = [t for each in outputs.values() for t in (each.value, each.weight) if t is not None]
+        own = walk.ancestors(roots, self._own.__contains__)
+        ops = copying.varying(roots, self._inputs, own) & own
+        copy = self._copy(ops, zip(self._inputs, shards.tensors()), full_batch=False)
+        return {
+            name: each._replace(
+                value=copy[each.value], weight=None if each.weight is None else copy[each.weight]
+            )
+            for name, each in outputs.items()
+        }
+
+    def _copy(
+        self, ops: set[Operation], given: Iterable[tuple[Tensor, Tensor]], full_batch: bool
+    ) -> copying.Copy:
+        reads = self._variables.reads_for_copy(self.replicas.ops, ops)
+        return copying.Copy(
+            ops - {old.op for old, _ in reads}, [*given, *reads], full_batch=full_batch
+        )
 
     def fed_inside(self, feed_dict: Mapping[Any, Any] | None) -> str | None:
         """The name of a fed tensor that a copy would compute itself, if there is one."""

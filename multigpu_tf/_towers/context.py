@@ -18,7 +18,7 @@ class Tower(Portion):
     def __init__(self, index: int, device: str, share: float | Tensor, training: bool) -> None:
         super().__init__(device, share)
         self.index = index
-        self.training = training
+        self.training, self.asked_mode = training, False
         self.graph = tf.get_default_graph()
         self.anchor: Operation = None  # runs whenever the tower does
         self.columns: dict[str, Tensor] = {}
@@ -72,4 +72,6 @@ def is_training() -> bool:
     >>> print(sess.run(towers.outputs["loss"]))
     0.0
     """
-    return _require("is_training()").training
+    tower = _require("is_training()")
+    tower.asked_mode = True
+    return tower.training

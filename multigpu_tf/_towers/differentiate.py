@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
-from multigpu_tf._graph import compat, roles, walk
+from multigpu_tf._graph import compat, rewrites, roles, walk
 from multigpu_tf._graph.compat import Tensor, Variable, tf
 from multigpu_tf._merging.outputs import Merged
 from multigpu_tf._towers.context import Tower
@@ -57,7 +57,10 @@ def by_tower(
     gradients = []
     for tower, pairs in zip(towers, seeded):
         with tf.device(tower.device), tf.name_scope(f"tower_{tower.index}/"):
-            gradients.append(_backward(pairs, variables, optimizer, scale, colocate=False))
+            own = _backward(pairs, variables, optimizer, scale, colocate=False)
+            gradients.append(
+                [rewrites.joined_products(g) if isinstance(g, tf.Tensor) else g for g in own]
+            )
     return gradients
 
 

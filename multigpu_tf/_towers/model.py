@@ -18,6 +18,7 @@ class Replicas(abc.ABC):
     outputs: Mapping[str, Merged]  # the same, over all ranks
     layout: Any  # how the outputs nest
     ops: list[list[Operation]]  # the model's own, by tower
+    depends_on_mode: bool  # whether it asked is_training()
     update_op: Operation  # changes the model's state, once
 
     @abc.abstractmethod

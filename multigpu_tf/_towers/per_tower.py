@@ -57,6 +57,7 @@ class _TowerReplicas(Replicas):
             peers,
         )
         self.ops = [tower.ops for tower in towers]
+        self.depends_on_mode = any(tower.asked_mode for tower in towers)
         self.layout = structure.map_leaves(lambda *_: None, towers[0].outputs)
         by_tower = [structure.leaves(tower.outputs) for tower in towers]
         for index, outputs in enumerate(by_tower):

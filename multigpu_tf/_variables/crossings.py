@@ -23,32 +23,39 @@ def plain_reads(by_tower: Sequence[Sequence[Operation]]) -> list[dict[Operation,
     return found
 
 
-def bundle_variables(
+def shared_reads(
     devices: Sequence[str], by_tower: Sequence[Mapping[Operation, Tensor]]
-) -> None:
-    """Sends small variables to the towers in flat buffers, each packed once for all."""
+) -> list[tuple[Tensor, Tensor]]:
+    """A stand-in for each read. Each variable is read once, and small ones cross in buffers."""
+    values: dict[Operation, Tensor] = {}
     buffers: dict[tuple[Operation, ...], Tensor] = {}
-    for device, tower_reads in zip(devices, by_tower):
-        by_home: dict[str, dict[Operation, Tensor]] = {}
-        for variable, value in tower_reads.items():
-            readers = {reader.device for reader in value.consumers()}
-            is_read_here = all(each.endswith(canonical(device)) for each in readers)
-            if is_read_here and value.dtype.is_floating and variable.device not in ("", *readers):
-                by_home.setdefault(variable.device, {})[variable] = value
-        for home, reads in by_home.items():
-            variables = list(reads)
-            for bucket in packing.buckets(list(reads.values()), packing.SMALL_BYTES):
+    pairs = []
+    for device, reads in zip(map(canonical, devices), by_tower):
+        by_home: dict[str, list[Operation]] = {}
+        for variable, old in reads.items():
+            if variable not in values:
+                with tf.device(None), tf.device(variable.device or old.device):
+                    values[variable] = tf.raw_ops.ReadVariableOp(
+                        resource=variable.outputs[0], dtype=old.dtype
+                    )
+                values[variable].set_shape(old.shape)
+            readers = {reader.device for reader in old.consumers()}
+            is_read_here = all(each.endswith(device) for each in readers)
+            if is_read_here and old.dtype.is_floating and variable.device not in ("", *readers):
+                by_home.setdefault(variable.device, []).append(variable)
+        arrived = {variable: values[variable] for variable in reads}
+        for home, variables in by_home.items():
+            for bucket in packing.buckets([values[v] for v in variables], packing.SMALL_BYTES):
                 members = tuple(variables[index] for index in bucket)
                 if len(members) >= packing.FEWEST_WORTH_PACKING:
-                    values = [reads[variable] for variable in members]
+                    like = [values[variable] for variable in members]
                     if members not in buffers:
                         with tf.device(home), roles.building(roles.Role.DELIVERY):
-                            buffers[members] = packing.pack(values)
+                            buffers[members] = packing.pack(like)
                     with tf.device(device), tf.name_scope("mg_variables"):
-                        for old, new in zip(values, packing.unpack(buffers[members], values)):
-                            edits.redirect(
-                                old, new, lambda user: roles.of(user) is not roles.Role.DELIVERY
-                            )
+                        arrived.update(zip(members, packing.unpack(buffers[members], like)))
+        pairs += [(reads[variable], arrived[variable]) for variable in reads]
+    return pairs
 
 
 def share_step_signal(ops: Sequence[Operation], index: Tensor, devices: Sequence[str]) -> None:

@@ -13,7 +13,7 @@ FEWEST_WORTH_PACKING = 3
 
 
 def pack(tensors: Sequence[Tensor]) -> Tensor:
-    return tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], 0)
+    return tf.concat(_reshaped(tensors, [[-1]] * len(tensors)), 0)
 
 
 def unpack(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
@@ -25,21 +25,37 @@ def unpack(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
         # A split copies every piece unless all are aligned; a slice copies only itself.
         stops = itertools.accumulate(sizes)
         pieces = [tf.slice(flat, [stop - size], [size]) for stop, size in zip(stops, sizes)]
-    return [tf.reshape(piece, tensor.shape) for piece, tensor in zip(pieces, like)]
+    return _reshaped(pieces, [tensor.shape.as_list() for tensor in like])
+
+
+def _reshaped(tensors: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    """With as few ops as can be, and none of ``tf.reshape``'s cost: a step may have thousands."""
+    constants: dict[tuple[int, ...], Tensor] = {}
+    results = []
+    for tensor, shape in zip(tensors, map(tuple, shapes)):
+        if not tensor.shape.ndims == len(shape) == 1:
+            if shape not in constants:
+                constants[shape] = tf.constant(shape, tf.int32)
+            attrs = {"T": tf.AttrValue(type=tensor.dtype.base_dtype.as_datatype_enum)}
+            tensor = tensor.graph.create_op(
+                "Reshape", [tensor, constants[shape]], attrs=attrs
+            ).outputs[0]
+        results.append(tensor)
+    return results
 
 
 def repacked(tensors: Sequence[Tensor]) -> list[Tensor]:
     """The same elements in fewer tensors: a flat buffer in place of all that came out of it."""
-    pieces: dict[Any, list[Tensor]] = {}
+    pieces: dict[Any, list[tuple[Tensor, int]]] = {}
     for tensor in tensors:
-        source = tensor.op.inputs[0].op if tensor.op.type == "Reshape" else None
-        pieces.setdefault(source if source and source.type == "SplitV" else None, []).append(tensor)
+        flat = tensor.op.inputs[0] if tensor.op.type == "Reshape" else tensor
+        pieces.setdefault(flat.op if flat.op.type == "SplitV" else None, []).append(
+            (tensor, flat.value_index)
+        )
     result = []
     for split, found in pieces.items():
-        whole = split and sorted(t.op.inputs[0].value_index for t in found) == list(
-            range(len(split.outputs))
-        )
-        result += [split.inputs[0]] if whole else found
+        whole = split and sorted(index for _, index in found) == list(range(len(split.outputs)))
+        result += [split.inputs[0]] if whole else [tensor for tensor, _ in found]
     return result
 
 

@@ -3,7 +3,16 @@
 from __future__ import annotations
 
 import logging
-from typing import Any, Callable, ContextManager, Iterable, Mapping, Optional, Sequence, Union
+from typing import (
+    Any,
+    Callable,
+    Container,
+    ContextManager,
+    Iterable,
+    Optional,
+    Sequence,
+    Union,
+)
 
 from multigpu_tf._devices.names import is_gpu
 from multigpu_tf._graph import compat, roles, walk
@@ -46,12 +55,17 @@ class Variables:
         with roles.building(roles.Role.REDUCTION), tf.device(self.home):
             return sum_gradients(list(zip(*by_tower)), variables, method)
 
-    def bundle(self, reads: Sequence[Mapping[Operation, Tensor]]) -> None:
-        """Packs small variables on their way to the towers' ``reads``.
+    def reads_for_copy(
+        self, by_tower: Sequence[Sequence[Operation]], copied: Container[Operation]
+    ) -> list[tuple[Tensor, Tensor]]:
+        """What a copy of the towers should take in place of their reads of variables.
 
-        This is for a copy of a step: a gradient through the buffers would be 0 where it was None.
+        The towers themselves cannot: a gradient through a buffer would be 0 where it was None.
         """
-        crossings.bundle_variables(self.devices, reads)
+        reads = crossings.plain_reads(by_tower)
+        return crossings.shared_reads(
+            self.devices, [{v: t for v, t in each.items() if t.op in copied} for each in reads]
+        )
 
     def report_fallen(self, ops: Iterable[Operation]) -> str:
         """Logs the trained variables that one of ``ops`` pulls off a GPU. Returns that in words."""

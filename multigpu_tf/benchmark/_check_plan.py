@@ -8,6 +8,9 @@ from ._processes import Failed, Skipped, run_apart
 
 CHECKS = {
     "staging": "the share of a producer's wait that staging hides, when it sleeps a step's time",
+    "staged-runs": "the speed of fit on staged arrays and on a stream, over that on resident data",
+    "precision": "the speed of bfloat16 over float32, on a 1,024-wide mlp",
+    "jit-auto": "the speed of jit='auto', once it has chosen, over the better of its two forms",
     "fit-cost": "what a call of fit costs beyond its epochs",
     "graph": "the time and the ops that building a Trainer takes",
     "rows": "the time per row, at ten times the rows",
@@ -24,7 +27,11 @@ def run_check(
     cases: list[dict[str, Any]]
     if name == "graph":
         cases = [{"towers": towers, "variables": variables} for towers, variables in GRAPH_SIZES]
-    elif name == "staging":
+    elif name == "jit-auto":
+        cases = [
+            {"model": m, "towers": towers} for m in ("policy", "mlp") for towers in tower_counts
+        ]
+    elif name in ("staging", "staged-runs", "precision"):
         cases = [{"towers": towers} for towers in tower_counts]
     else:
         cases = [{"towers": towers, "feed": feed} for feed in feeds for towers in tower_counts]

@@ -57,6 +57,40 @@ def staging(towers: int, steps: int = 100, rounds: int = 5) -> dict[str, Any]:
     }
 
 
+def staged_runs(towers: int, steps: int = 2000, rounds: int = 11) -> dict[str, Any]:
+    workload = Workload.named("policy", steps=steps)
+    resident, arrays, stream = (
+        Fit(workload, towers, 1, feed=f) for f in ("resident", "staged", "staged")
+    )
+    stream.data = mg.split(stream.data, steps)  # type: ignore[assignment]
+    on_arrays, on_stream = _speed_ratios([resident, arrays, stream], 1, rounds)
+    return {"towers": towers, "arrays": on_arrays, "stream": on_stream}
+
+
+def precision(towers: int, width: int = 1024, rounds: int = 11) -> dict[str, Any]:
+    workload = Workload.named("mlp", width=width)
+    runners = [Fit(workload, towers, precision=kind) for kind in ("float32", "bfloat16")]
+    return {"towers": towers, "ratio": _speed_ratios(runners, 1, rounds)[0]}
+
+
+def jit_auto(model: str, towers: int, epochs: int = 8, rounds: int = 11) -> dict[str, Any]:
+    runners = [Fit(Workload.named(model), towers, 1, jit=jit) for jit in (False, True, "auto")]
+    compiled, auto = _speed_ratios(runners, epochs, rounds, warm_up=5)
+    return {
+        "model": model,
+        "towers": towers,
+        "jit_over_plain": compiled,
+        "ratio": auto / max(compiled, 1),
+    }
+
+
+def _speed_ratios(runners: list[Fit], epochs: int, rounds: int, warm_up: int = 2) -> list[float]:
+    """Each later runner's speed over the first's: the median of interleaved rounds."""
+    turns = [[runner.timed(epochs) for runner in runners] for _ in range(warm_up + rounds)]
+    ratios = [[first / other for other in others] for first, *others in turns[warm_up:]]
+    return list(map(statistics.median, zip(*ratios)))
+
+
 def fit_cost(towers: int, feed: str, rounds: int = 30) -> dict[str, Any]:
     workload = Workload.named("policy", steps=32)
     runner = Fit(workload, towers, feed=feed)

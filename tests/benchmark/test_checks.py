@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from multigpu_tf.benchmark import _checks
 from multigpu_tf.benchmark._processes import run_apart
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -47,3 +48,28 @@ def test_a_long_run_adds_no_op():
     line = check("long_run", towers=2, feed="resident", epochs=10, steps=5)
     assert line["steps"] == 50
     assert line["ops_after"] == line["ops_before"] > 0
+
+
+def test_speed_ratios_skip_the_warm_up_and_take_medians():
+    class Clocked:
+        def __init__(self, *seconds):
+            self.seconds = iter(seconds)
+
+        def timed(self, _):
+            return next(self.seconds)
+
+    runners = [Clocked(9, 2, 4, 2), Clocked(1, 1, 1, 4), Clocked(1, 4, 8, 4)]
+    assert _checks._speed_ratios(runners, 1, 3, warm_up=1) == [2, 0.5]
+
+
+@pytest.mark.parametrize(
+    "name, arguments, keys",
+    [
+        ("staged_runs", {"steps": 3}, ["arrays", "stream"]),
+        ("precision", {"width": 8}, ["ratio"]),
+        ("jit_auto", {"model": "policy", "epochs": 1}, ["ratio"]),
+    ],
+)
+def test_the_checks_of_paths_give_ratios(name, arguments, keys):
+    line = check(name, towers=1, rounds=1, **arguments)
+    assert all(0 < line[key] < float("inf") for key in keys)

@@ -107,6 +107,13 @@ def broadcast(shard):
     return v1.reduce_mean(v1.reduce_prod(cube, 1)[:, 0] + flat * shard["y"])
 
 
+def unrolled(shard):
+    w, state = v1.convert_to_tensor(weight("w", [3, 3])), shard["x"]
+    for _ in range(4):
+        state = v1.tanh(v1.matmul(state, w) + shard["mask"])
+    return v1.reduce_mean(v1.square(v1.matmul(state, w, transpose_b=True) - shard["y"][:, None]))
+
+
 # name: (tower function, the same in plain TensorFlow)
 MODELS = {
     "mlp": (mlp, mlp),
@@ -120,6 +127,7 @@ MODELS = {
     "penalized": (lambda s: penalized(s, mg.batch_mean), penalized),
     "regularized": (regularized, regularized),
     "recurrent": (recurrent, recurrent),
+    "unrolled": (unrolled, unrolled),
     "called": (called, called),
     "custom_gradient": (custom_gradient, custom_gradient),
     "broadcast": (broadcast, broadcast),

@@ -1,5 +1,6 @@
 """What keeps the loop, what XLA compiles, and what is said when it cannot."""
 
+import collections
 import itertools
 import json
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import multigpu_tf as mg
+from tests.core.test_conformance import embedding, unrolled
 from tests.core.ways import assert_ran_as_asked, logged, looping_ways, needs_xla, train
 from tests.support import (
     assert_same_weights,
@@ -140,3 +142,23 @@ def test_the_op_that_keeps_the_loop_from_compiling_is_logged(caplog):
 def test_a_loop_that_compiles_logs_nothing(caplog):
     train(mlp, sgd(0.1), table(12), 6, 1, jit=True)
     assert logged(caplog) == ""
+
+
+def traced(tmp_path, tower, optimizer):
+    """How often each type of op ran in one step."""
+    trainer = mg.Trainer(tower, optimizer, table(12), 6, devices(1))
+    with session(1) as sess:
+        trainer.fit(sess, table(12), timeline=tmp_path / "trace.json")
+    ops = json.loads((tmp_path / "trace.json").read_text())["multigpu_tf"]["ops"]
+    return collections.Counter(op["op"].replace("_Mkl", "") for op in ops)
+
+
+def test_a_weight_used_many_times_gets_its_gradient_from_one_product(tmp_path):
+    ops = traced(tmp_path, unrolled, sgd(0.1))
+    # Five forward, four back to the states, one for the transposed use, and one for the others.
+    assert sum(count for kind, count in ops.items() if "MatMul" in kind) == 5 + 4 + 1 + 1
+
+
+def test_repeated_rows_of_a_sparse_gradient_are_added_up_once(tmp_path):
+    ops = traced(tmp_path, embedding, v1.train.AdagradOptimizer(0.1))
+    assert (ops["Unique"], ops["UnsortedSegmentSum"]) == (1, 1)

@@ -1,5 +1,7 @@
 """The pieces of a step, each alone."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -197,8 +199,11 @@ def test_peers_alone_and_in_disagreement():
 
 
 def test_the_pace_aims_at_half_a_second_and_halves_at_most():
-    pace, found = Pace(100, Peers()), []
+    pace, found = (
+        Pace(SimpleNamespace(peers=Peers(), loops=[SimpleNamespace(capacity=100)], steps=[0])),
+        [],
+    )
     for seconds in (0.1, 100, 1e-9):
-        pace.note(pace.updates, seconds)
-        found.append(pace.updates)
+        pace.note(pace.now().updates, seconds)
+        found.append(pace.now().updates)
     assert found == [40, 20, 100]
