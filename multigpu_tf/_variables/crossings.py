@@ -24,9 +24,9 @@ def plain_reads(by_tower: Sequence[Sequence[Operation]]) -> list[dict[Operation,
 
 
 def shared_reads(
-    devices: Sequence[str], by_tower: Sequence[Mapping[Operation, Tensor]]
+    devices: Sequence[str], by_tower: Sequence[Mapping[Operation, Tensor]], bundle: bool
 ) -> list[tuple[Tensor, Tensor]]:
-    """A stand-in for each read. Each variable is read once, and small ones cross in buffers."""
+    """A stand-in for each read. Each variable is read once, and small ones may cross in buffers."""
     values: dict[Operation, Tensor] = {}
     buffers: dict[tuple[Operation, ...], Tensor] = {}
     pairs = []
@@ -44,7 +44,7 @@ def shared_reads(
             if is_read_here and old.dtype.is_floating and variable.device not in ("", *readers):
                 by_home.setdefault(variable.device, []).append(variable)
         arrived = {variable: values[variable] for variable in reads}
-        for home, variables in by_home.items():
+        for home, variables in by_home.items() if bundle else ():
             for bucket in packing.buckets([values[v] for v in variables], packing.SMALL_BYTES):
                 members = tuple(variables[index] for index in bucket)
                 if len(members) >= packing.FEWEST_WORTH_PACKING:

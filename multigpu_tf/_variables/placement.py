@@ -56,7 +56,7 @@ class Variables:
             return sum_gradients(list(zip(*by_tower)), variables, method)
 
     def reads_for_copy(
-        self, by_tower: Sequence[Sequence[Operation]], copied: Container[Operation]
+        self, by_tower: Sequence[Sequence[Operation]], copied: Container[Operation], bundle: bool
     ) -> list[tuple[Tensor, Tensor]]:
         """What a copy of the towers should take in place of their reads of variables.
 
@@ -64,7 +64,9 @@ class Variables:
         """
         reads = crossings.plain_reads(by_tower)
         return crossings.shared_reads(
-            self.devices, [{v: t for v, t in each.items() if t.op in copied} for each in reads]
+            self.devices,
+            [{v: t for v, t in each.items() if t.op in copied} for each in reads],
+            bundle,
         )
 
     def report_fallen(self, ops: Iterable[Operation]) -> str:

@@ -155,8 +155,8 @@ def traced(tmp_path, tower, optimizer):
 
 def test_a_weight_used_many_times_gets_its_gradient_from_one_product(tmp_path):
     ops = traced(tmp_path, unrolled, sgd(0.1))
-    # Five forward, four back to the states, one for the transposed use, and one for the others.
-    assert sum(count for kind, count in ops.items() if "MatMul" in kind) == 5 + 4 + 1 + 1
+    # Five forward, four back to the states, and one for the weight.
+    assert sum(count for kind, count in ops.items() if "MatMul" in kind) == 5 + 4 + 1
 
 
 def test_repeated_rows_of_a_sparse_gradient_are_added_up_once(tmp_path):
