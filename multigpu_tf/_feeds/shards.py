@@ -12,9 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from multigpu_tf._batches import shard_sizes
-from multigpu_tf._devices.names import host_of
-from multigpu_tf._feeds.schema import Schema
-from multigpu_tf._graph import edits
 from multigpu_tf._graph.compat import Tensor, tf
 
 
@@ -56,23 +53,3 @@ def full_shards(columns: list[dict[str, Tensor]], batch_size: int, devices: list
         with tf.device(device):
             numbers.append(tf.constant(number, tf.float64))
     return Shards(columns, numbers[:-1], numbers[-1])
-
-
-def stand_ins(schema: Schema, devices: list[str], full_batch: int) -> Shards:
-    """Shards to build on before there is a supply. ``connect`` then gives them one.
-
-    With a graph seed, an op's seed depends on the number of ops before it. Building the model
-    first makes its seeds the same for every supply.
-    """
-    columns = []
-    for device in devices:
-        with tf.device(device):
-            columns.append({n: tf.identity(schema.placeholder(n)) for n in schema.shapes})
-    with tf.device(host_of(devices[0])):
-        *shares, rows = (tf.identity(tf.placeholder(tf.float64, [])) for _ in [*devices, None])
-    return Shards(columns, shares, rows, full_batch)
-
-
-def connect(stand_ins: Shards, shards: Shards) -> None:
-    for stand_in, tensor in zip(stand_ins.tensors(), shards.tensors()):
-        edits.replace_input(stand_in.op, 0, tensor)

@@ -33,6 +33,10 @@ def wait_for(op: Operation, before: Iterable[Operation]) -> None:
     compat.set_control_inputs(op, list(dict.fromkeys([*op.control_inputs, *before])))
 
 
+def wait_only_for(op: Operation, before: Iterable[Operation]) -> None:
+    compat.set_control_inputs(op, list(before))
+
+
 def replace_waits(ops: Iterable[Operation], instead: Mapping[Operation, Operation]) -> None:
     """Makes those of ``ops`` that wait for a key of ``instead`` wait for its value."""
     for op in ops:

@@ -18,10 +18,11 @@ class CannotCompile(Exception):
     """Says which op is in the way."""
 
 
-def compile_loop(ops: Sequence[Operation], results: Sequence[Tensor], device: str) -> list[Tensor]:
-    """``results`` from one compiled op. The loop may hold one branch, and nothing else nested."""
+def compile_whole(ops: Sequence[Operation], results: Sequence[Tensor], device: str) -> list[Tensor]:
+    """``results`` from one compiled op. ``ops`` may hold one loop and one branch."""
     exits = [op for op in ops if op.type == "Exit"]  # XLA wants each loop variable whole
-    needed = walk.ancestors([*results, *exits], set(ops).__contains__)
+    own = {op for op in ops if exits or op.type != "Enter"}
+    needed = walk.ancestors([*results, *exits], own.__contains__)
     home = device_names.canonical(device)
     allowed = xla_ops.COMPUTATION | xla_ops.VARIABLE_ACCESS | xla_ops.CONTROL_FLOW
     if not device_names.is_gpu(home):
@@ -31,7 +32,7 @@ def compile_loop(ops: Sequence[Operation], results: Sequence[Tensor], device: st
         if op.type == "Switch":
             predicates.add(op.inputs[1].name)
         problem = _outside_problem([t for t in op.inputs if t.op not in needed], home)
-        if len(predicates) > 2:
+        if len(predicates) > 1 + bool(exits):
             problem = "is a second branch or loop"
         elif not (
             (op.type in allowed or _is_safe_indexing(op) or _unpacks_rows(op))
@@ -50,10 +51,12 @@ def compile_loop(ops: Sequence[Operation], results: Sequence[Tensor], device: st
 def _outside_problem(inputs: Iterable[Tensor], home: str) -> str | None:
     for tensor in inputs:
         # XLA needs to see the value of a shape or an axis, and cannot from within its loop.
-        if tensor.dtype.is_integer and tf.get_static_value(tensor) is not None:
-            return f"reads the integer constant {tensor.op.name!r}, built outside the step"
-        if tensor.dtype == tf.resource and _device_of(tensor.op, home) != home:
-            return f"uses {tensor.op.name!r}, which TensorFlow keeps on another device"
+        source = tensor.op.inputs[0] if tensor.op.type == "Enter" else tensor
+        if source.dtype.is_integer and tf.get_static_value(source) is not None:
+            return f"reads the integer constant {source.op.name!r}, built outside the step"
+        variable = walk.variable_behind(tensor) if tensor.dtype == tf.resource else None
+        if variable is not None and _device_of(variable, home) != home:
+            return f"uses {variable.name!r}, which TensorFlow keeps on another device"
     return None
 
 
@@ -159,7 +162,8 @@ def _replace(stretch: list[Operation], needed: set[Operation]) -> Operation:
     waits_for = {each for op in body for each in op.control_inputs} - members
     with edits.beside(stretch[0]):
         call = compat.xla_call(body, _inputs(set(body)), outputs, has_loop=False)
-    edits.wait_for(call, _by_name(waits_for))
+    # The loop adds a wait of its own to every call, which is wrong within a copied inner loop.
+    edits.wait_only_for(call, _by_name(waits_for))
     for old, new in zip(outputs, call.outputs):
         edits.redirect(old, new, lambda user: user in needed and user not in members)
     edits.replace_waits(needed - members, dict.fromkeys(members, call))

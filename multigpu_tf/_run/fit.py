@@ -142,7 +142,9 @@ class Fit:
             fits = program.feed == "resident" or (
                 program.feed == "auto" and self._schedule.is_small
             )
-            return (ResidentStepper if fits else StagedStepper)(program, course)
+            if fits:
+                return ResidentStepper(program, course)
+            return StagedStepper(program, course, self._request.read_ahead)
         if obstacle not in self._memory.explained:
             self._memory.explained.add(obstacle)
             _log.warning("Running one step per call, as %s to get the faster loop back.", obstacle)

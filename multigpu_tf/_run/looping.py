@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from typing import Any, Iterator, Sequence
 
@@ -99,12 +100,12 @@ class StagedStepper(ResidentStepper):
 
     _data = "staged runs of batches"
 
-    def __init__(self, program: Program, course: Course) -> None:
+    def __init__(self, program: Program, course: Course, read_ahead: int | None) -> None:
         super().__init__(program, course)
         self.loads[self._supply] = None
-        self._blocks = Blocks(
-            self._supply, program.loops[0].capacity * self._accumulate, self._accumulate
-        )
+        # A backlog holds up to three runs.
+        updates = min(program.loops[0].capacity, (read_ahead or sys.maxsize) // 3)
+        self._blocks = Blocks(self._supply, updates * self._accumulate, self._accumulate)
         self._run_length = self._blocks.capacity
 
     def _over_rows(self, rows: np.ndarray) -> Iterator[Chunk]:

@@ -16,6 +16,7 @@ class Request(NamedTuple):
     max_steps: int | None
     validates: bool
     skip_nonfinite: bool
+    read_ahead: int | None
     # Any rank's holds for all.
     has_on_epoch: bool
     obstacle: str | None  # why the loop cannot be used, and the way out
@@ -43,7 +44,8 @@ class Own(NamedTuple):
 
 def agree(requests: Sequence[Request]) -> Request:
     require_equal(
-        "epochs, max_steps, use of validation or skip_nonfinite", [list(r[:4]) for r in requests]
+        "epochs, max_steps, use of validation, skip_nonfinite or read_ahead",
+        [list(r[:5]) for r in requests],
     )
     return requests[0]._replace(
         has_on_epoch=any(request.has_on_epoch for request in requests),

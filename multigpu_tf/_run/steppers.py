@@ -152,20 +152,10 @@ class Stepper:
 
 def _noting_ends(items: Iterator[Any], size: int, ends: collections.deque[bool]) -> Iterator[Any]:
     """Yields ``items``, and notes for each whether it ends a group of ``size``, or all of them."""
-    while True:
-        item = next(items, None)
-        if item is None:
-            return
-        for _ in range(size - 1):
-            following = next(items, None)
-            if following is None:
-                break
+    for item in items:
+        for following in itertools.islice(items, size - 1):
             ends.append(False)
             yield item
             item = following
-        else:
-            following = item
         ends.append(True)
         yield item
-        if following is None:
-            return

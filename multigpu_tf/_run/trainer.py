@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Mapping
 
 from multigpu_tf._checks import one_of, positive_number, whole_number
 from multigpu_tf._devices.names import Devices, resolve
@@ -58,7 +58,7 @@ class Trainer:
         batch_size: the rows of one batch, over all towers and ranks.
         devices: a count, a list of names, or None for the group's devices or every GPU.
         feed: ``"staged"``, ``"resident"``, or ``"auto"``: resident for arrays of up to 512 MiB
-            that are in memory. On resident data many steps run in one ``Session.run``.
+            that are in memory. Either way, many steps run in one ``Session.run``.
         method: how gradients are added up; see ``average_gradients``.
         jit: whether to compile the step with XLA, which can also be slower. ``"auto"`` times both
             forms on the first training steps, and keeps the faster.
@@ -160,6 +160,7 @@ class Trainer:
         log_dir: Any = None,
         timeline: Any = None,
         progress: bool | None = None,
+        read_ahead: int | None = None,
     ) -> History:
         """Trains on every row of ``data``, ``epochs`` times.
 
@@ -182,6 +183,8 @@ class Trainer:
             log_dir: where to write each epoch's values for TensorBoard.
             timeline: the path for a Chrome trace of one warmed-up step.
             progress: whether to show a bar; by default only on a terminal.
+            read_ahead: the most updates whose batches are read before they run, at least 4. By
+                default it can be hundreds, so set it for a stream that uses the latest weights.
 
         Returns:
             A ``History``: a dict of one value per epoch, whose ``path`` says what ran.
@@ -200,6 +203,7 @@ class Trainer:
         max_steps = None if max_steps is None else whole_number("max_steps", max_steps, 0)
         if checkpoint_every is not None:
             checkpoint_every = whole_number("checkpoint_every", checkpoint_every)
+        read_ahead = None if read_ahead is None else whole_number("read_ahead", read_ahead, 4)
         if on_epoch is not None and not callable(on_epoch):
             raise TypeError(f"on_epoch must be a function, got {on_epoch!r}")
 
@@ -232,6 +236,7 @@ class Trainer:
                 max_steps=max_steps,
                 validates=validation is not None,
                 skip_nonfinite=self._skip_nonfinite,
+                read_ahead=read_ahead,
                 has_on_epoch=on_epoch is not None,
                 obstacle=self._obstacle(sess, feed_dict),
                 saves=own.checkpoints is not None,
@@ -241,7 +246,11 @@ class Trainer:
                 seed=order.choose_seed(seed),
             )
 
-        with self._one_fit_at_a_time(), peers.watching(), contextlib.ExitStack() as call:
+        if not self._fitting.acquire(blocking=False):
+            raise RuntimeError("this Trainer is already in a call of fit")
+        with contextlib.ExitStack() as call:
+            call.callback(self._fitting.release)
+            call.enter_context(peers.watching())
             own, requests = peers.together(prepare, describe)
             request = agree(requests)
             own.timeline.is_on = request.traces
@@ -261,15 +270,6 @@ class Trainer:
             plan = schedule.agree_on(program.evaluation_supply, program.peers, data, 1)
             results = evaluate(program, sess, plan, list(program.evaluated), feed_dict)
         return structure.fill(program.layout, results)
-
-    @contextlib.contextmanager
-    def _one_fit_at_a_time(self) -> Iterator[None]:
-        if not self._fitting.acquire(blocking=False):
-            raise RuntimeError("this Trainer is already in a call of fit")
-        try:
-            yield
-        finally:
-            self._fitting.release()
 
     def _obstacle(self, sess: Session, feed_dict: Any) -> str | None:
         if callable(feed_dict):

@@ -5,14 +5,15 @@ from __future__ import annotations
 import logging
 from typing import Any, Mapping, Sequence
 
-from multigpu_tf._feeds import shards
 from multigpu_tf._feeds.resident import ResidentSupply
 from multigpu_tf._feeds.schema import Schema
 from multigpu_tf._feeds.staged import StagedSupply
-from multigpu_tf._graph import compat, precision, roles, walk, xla
+from multigpu_tf._feeds.supply import Supply
+from multigpu_tf._graph import compat, precision, walk, xla
 from multigpu_tf._graph.compat import Operation, Tensor, tf
 from multigpu_tf._merging.outputs import Merged
 from multigpu_tf._merging.peers import Peers
+from multigpu_tf._step import mirrored
 from multigpu_tf._step.apply import Options
 from multigpu_tf._step.loop import NOT_COMPILED, Loop
 from multigpu_tf._step.objectives import Entry
@@ -52,12 +53,13 @@ class Program:
             "settings", [batch_size, feed, jit == "auto", *optimizers, *map(str, options[3:])]
         )
 
-        with tf.control_dependencies(None), roles.building(roles.Role.INPUT):
-            stand_ins = shards.stand_ins(schema, devices, batch_size)
-        self.step = step = Step(model, stand_ins, entries, options, variables, peers)
-        supply_class = ResidentSupply if feed == "resident" else StagedSupply
-        self.supply = supply_class(schema, share, devices)
-        shards.connect(stand_ins, self.supply.shards)
+        # With a graph seed, an op's seed depends on the number of ops before it. Building both
+        # supplies first makes the model's seeds the same for every feed.
+        staged = StagedSupply(schema, share, devices)
+        self._resident = ResidentSupply(schema, share, devices)
+        self.supply: Supply = self._resident if feed == "resident" else staged
+        shards = self.supply.shards._replace(full_batch=batch_size)
+        self.step = step = Step(model, shards, entries, options, variables, peers)
         written = walk.written_by_any(step.replicas.ops[0])
         self.model_state = [v for v in tf.global_variables() if v.op in written]
         self.placement = variables.describe([v for o in step.objectives for v in o.variables])
@@ -102,15 +104,14 @@ class Program:
                 f"the seeded random op {op.name!r} would draw other numbers in a copy of the step. "
                 "Set no seed, or draw plain noise in the tower function, outside loops and calls"
             )
-        supply = self.supply
-        if not isinstance(supply, ResidentSupply):
-            supply = ResidentSupply(supply.schema, supply.batch_size, supply.devices)
+        supply = self._resident
         try:
-            self.loops = [Loop(self.step, supply, self.batch_size) for _ in forms]
+            self.loops = [
+                self._compiled_loop(supply) if each else Loop(self.step, supply, self.batch_size)
+                for each in forms
+            ]
         except (ValueError, TypeError) as error:
             return f"the step cannot be copied ({error}). Change that part"
-        if forms[-1]:
-            _compile_loop(self.loops[-1])
         return None
 
     def _compiled_step(self) -> tuple[Tensor, str]:
@@ -121,16 +122,23 @@ class Program:
             )
         return record, _compile_by_device(ops, [record])
 
-
-def _compile_loop(loop: Loop) -> None:
-    if len(loop.supply.devices) == 1:  # XLA compiles for one device only
+    def _compiled_loop(self, supply: ResidentSupply) -> Loop:
+        halves = mirrored.halves(self.step, supply.devices)
         try:
-            loop.results = xla.compile_loop(loop.ops, loop.results, loop.supply.devices[0])
-            loop.is_one_call, loop.form = True, "compiled as one call"
-            return
+            if halves is not None:
+                return mirrored.MirroredLoop(self.step, supply, self.batch_size, halves)
         except xla.CannotCompile as error:
-            _log.warning("jit=True compiles parts of the loop, not all of it, as %s.", error)
-    loop.form = _compile_by_device(loop.ops, loop.results)
+            _log.info("The towers cannot keep copies of the variables, as %s.", error)
+        loop = Loop(self.step, supply, self.batch_size)
+        if len(supply.devices) == 1:  # XLA compiles for one device only
+            try:
+                loop.results = xla.compile_whole(loop.ops, loop.results, supply.devices[0])
+                loop.is_one_call, loop.form = True, "compiled as one call"
+                return loop
+            except xla.CannotCompile as error:
+                _log.warning("jit=True compiles parts of the loop, not all of it, as %s.", error)
+        loop.form = _compile_by_device(loop.ops, loop.results)
+        return loop
 
 
 def _compile_by_device(ops: Sequence[Operation], results: Sequence[Tensor]) -> str:

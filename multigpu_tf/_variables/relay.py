@@ -5,14 +5,18 @@ from __future__ import annotations
 from typing import Sequence
 
 from multigpu_tf._graph.compat import Operation, Tensor, tf
-from multigpu_tf._variables.slices import widen
+from multigpu_tf._variables.slices import Gradient, widen
 
 _ALIGNED_ELEMENTS = 64  # TensorFlow cuts aligned pieces without copying them
 
 
 def broadcast(value: Tensor, helpers: Sequence[str]) -> list[Tensor]:
     """``value`` on each helper. Its own device sends each one slice, and they pass those on."""
-    overrides = {"SplitV": "MultigpuScatter", "ConcatV2": "MultigpuGather"}
+    overrides = {
+        "SplitV": "MultigpuScatter",
+        "ConcatV2": "MultigpuGather",
+        "Reshape": "MultigpuReshape",
+    }
     with value.graph.gradient_override_map(overrides):
         pieces = []
         for piece, helper in zip(_cut(value, value.op.inputs[0].device, len(helpers)), helpers):
@@ -59,3 +63,14 @@ def _scatter_gradient(op: Operation, *gradients: Tensor) -> list[Tensor | None]:
         t.name for t in source.outputs
     ]
     return [source.inputs[0] if is_one_cut else tf.concat(gradients, 0), None, None]
+
+
+@tf.RegisterGradient("MultigpuReshape")
+def _reshape_gradient(op: Operation, gradient: Gradient) -> list[Gradient]:
+    # Hands on a tower's gradient as it was before it was flattened, so a sparse one stays sparse.
+    original = getattr(gradient.op, "multigpu_original", None)
+    if original is not None:
+        return [original, None]
+    reshaped = tf.reshape(gradient, op.inputs[0].shape)
+    reshaped.op.multigpu_original = gradient
+    return [reshaped, None]

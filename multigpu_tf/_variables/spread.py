@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Container, Sequence
 
 from multigpu_tf._devices.names import canonical
 from multigpu_tf._graph import compat, edits, roles, walk
@@ -15,6 +15,7 @@ from multigpu_tf._variables.slices import Gradient
 SPREAD_BYTES = 4 << 20
 
 _LOOKUPS = frozenset({"ResourceGather", "ResourceGatherNd", "GatherV2"})
+_PASSES_VALUE = frozenset({"Cast", "Enter", "Identity", "ReadVariableOp", "Switch"})
 
 
 class Spread(Variables):
@@ -24,6 +25,7 @@ class Spread(Variables):
         super().__init__(devices)
         self._owners = list(dict.fromkeys(map(canonical, devices)))
         self._sliced: set[Operation] = set()
+        self._tables: list[Operation] = []
         self._is_spread = False
         self._why = "as there is one device"
 
@@ -50,7 +52,7 @@ class Spread(Variables):
             is_free = index == 0 if variable in new else not (variable.device or is_open)
             if is_free or index is not None:
                 loads[variable] = balance.Load(
-                    size, not uses[variable] <= _LOOKUPS, None if is_free else index
+                    size, not _is_table(uses[variable]), None if is_free else index
                 )
         owners = balance.owners(list(loads.values()), len(self._owners))
         edits.move(
@@ -58,12 +60,18 @@ class Spread(Variables):
             built,
         )
         self._is_spread = True
+        self._tables = [op for op, load in loads.items() if not load.crosses and op.device]
         crossing = sum(load.size for load in loads.values() if load.crosses)
         if len(self.devices) == len(self._owners) > 2 and crossing >= SPREAD_BYTES:
             chosen = balance.to_slice(list(loads.values()), owners, len(self._owners))
             self._sliced = {op for index, op in enumerate(loads) if index in chosen}
 
     def deliver(self, by_tower: Sequence[list[Operation]]) -> None:
+        model = {op for ops in by_tower for op in ops}
+        for table in self._tables:
+            # Keras 3 reads a table whole, and then gathers. Done on the owner, only rows cross.
+            lookups = [op for op in _uses(table, model) if compat.control_context(op) is None]
+            edits.move({op: table.device for op in lookups if "Shape" not in op.type}, ())
         if not self._sliced or len(by_tower) < len(self.devices):
             return
         reads = crossings.plain_reads(by_tower)
@@ -120,9 +128,9 @@ class Spread(Variables):
 
     def describe(self, variables: Sequence[Variable]) -> str:
         homes = {variable.device for variable in variables}
-        if not self._is_spread or len(homes) == 1:
-            return f"{super().describe(variables)}, {self._why}"
         sliced = f", {len(self._sliced)} sent in slices" if self._sliced else ""
+        if not self._is_spread or len(homes) == 1:
+            return f"{super().describe(variables)}, {self._why}{sliced}"
         return f"variables spread over {len(homes)} devices, {self._why}{sliced}"
 
     def _index(self, device: str) -> int | None:
@@ -135,10 +143,24 @@ class Spread(Variables):
         return [device for device in self._owners if device != canonical(owner)]
 
 
-def _uses(variable: Operation, model: set[Operation]) -> set[str]:
-    """The types of the model's ops that take a variable's value."""
-    users = [op for op in walk.users_of(variable) if op in model]
-    return {op.type for op in users} - {"Identity", "Enter", "Switch", "VariableShape"}
+def _uses(variable: Operation, model: Container[Operation]) -> list[Operation]:
+    """The model's ops that take a variable's value, and those that pass it on to them."""
+    found = [
+        op for op in walk.users_of(variable) if op in model and op.type != "VarIsInitializedOp"
+    ]
+    for op in found:
+        if op.type in _PASSES_VALUE:
+            found += [
+                user
+                for t in op.outputs
+                for user in t.consumers()
+                if user in model and user not in found
+            ]
+    return found
+
+
+def _is_table(uses: Sequence[Operation]) -> bool:
+    return {op.type for op in uses} <= _LOOKUPS | _PASSES_VALUE | {"Shape", "VariableShape"}
 
 
 def _connected(

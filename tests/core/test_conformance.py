@@ -114,6 +114,27 @@ def unrolled(shard):
     return v1.reduce_mean(v1.square(v1.matmul(state, w, transpose_b=True) - shard["y"][:, None]))
 
 
+def v1_loop(shard):
+    """A function call, inside a loop of Switch and Merge ops."""
+    w = v1.convert_to_tensor(weight("w", [3, 3]))
+    limit = v1.function(lambda i: i < 3, autograph=False)
+    was_v2 = v1.control_flow_v2_enabled()
+    v1.disable_control_flow_v2()
+    try:
+        _, state = v1.while_loop(
+            lambda i, _: i < 3,
+            lambda i, h: (
+                i + v1.cast(limit(i), v1.int32),
+                v1.tanh(v1.matmul(v1.sin(v1.matmul(h, w)), w) + 0.1),
+            ),
+            [0, shard["x"]],
+        )
+    finally:
+        if was_v2:
+            v1.enable_control_flow_v2()
+    return v1.reduce_mean(v1.square(state - shard["y"][:, None]))
+
+
 # name: (tower function, the same in plain TensorFlow)
 MODELS = {
     "mlp": (mlp, mlp),
@@ -128,6 +149,7 @@ MODELS = {
     "regularized": (regularized, regularized),
     "recurrent": (recurrent, recurrent),
     "unrolled": (unrolled, unrolled),
+    "v1_loop": (v1_loop, v1_loop),
     "called": (called, called),
     "custom_gradient": (custom_gradient, custom_gradient),
     "broadcast": (broadcast, broadcast),
@@ -178,7 +200,9 @@ PATHS = {
     "compiled loop": (7, 3, {"jit": True}),
 }
 # These hold ops that are kept out of XLA, so their loop is compiled in parts.
-NOT_ONE_CALL = {"embedding", "recurrent", "called", "broadcast"}
+NOT_ONE_CALL = {"embedding", "recurrent", "v1_loop", "called", "broadcast"}
+# Under jit their towers keep copies of the variables.
+MIRRORED = {"mlp", "summed", "second_order", "regularized", "unrolled", "custom_gradient"}
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -193,6 +217,8 @@ def test_every_model_on_every_path(monkeypatch, name, path):
         assert form == "not compiled"
     elif towers == 1 and name not in NOT_ONE_CALL:
         assert form == "compiled as one call"
+    elif path == "compiled loop" and name in MIRRORED:
+        assert form == "compiled as one call per device, on copies of the variables"
     else:
         assert form == "compiled by device"
 

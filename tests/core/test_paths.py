@@ -35,7 +35,7 @@ library_like_scopes = pytest.mark.parametrize("scope", ["img_input", "img_record
         (2, {"feed": "staged"}, "the loop, on staged", "not compiled"),
         (2, {}, "the loop", "not compiled"),
         pytest.param(1, {"jit": True}, "the loop", "compiled as one call", marks=needs_xla),
-        pytest.param(2, {"jit": True}, "the loop", "compiled by device", marks=needs_xla),
+        pytest.param(2, {"jit": True}, "the loop", "one call per device", marks=needs_xla),
         pytest.param(
             1,
             {"jit": True, "feed": "staged"},
@@ -162,3 +162,14 @@ def test_a_weight_used_many_times_gets_its_gradient_from_one_product(tmp_path):
 def test_repeated_rows_of_a_sparse_gradient_are_added_up_once(tmp_path):
     ops = traced(tmp_path, embedding, v1.train.AdagradOptimizer(0.1))
     assert (ops["Unique"], ops["UnsortedSegmentSum"]) == (1, 1)
+
+
+def test_a_session_may_run_while_the_tower_is_built(graph):
+    def tower(shard):
+        w = scalar()
+        sess.run(w.initializer)  # as a Keras layer does for its `weights` argument
+        return v1.reduce_mean(w * shard["x"])
+
+    with v1.Session(config=mg.session_config(devices(2))) as sess:
+        mg.Trainer(tower, sgd(), column([0]), 2, devices(2)).fit(sess, column([1, 1, 1]))
+        assert mg.get_weights(sess)["w"] == -1

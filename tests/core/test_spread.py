@@ -161,9 +161,24 @@ def test_variables_that_a_session_has_placed_stay():
     assert {variable.device for variable in v1.trainable_variables()} == {""}
 
 
-def test_only_an_embeddings_rows_cross(tmp_path):
+def read_whole(table, ids):
+    return v1.gather(v1.convert_to_tensor(table), ids)
+
+
+def test_a_sliced_variables_sparse_gradient_stays_sparse(tmp_path):
     def tower(shard):
-        rows = [v1.nn.embedding_lookup(named(name, [50_000, 8]), shard["id"]) for name in "ab"]
+        table = v1.convert_to_tensor(named("table", [70_000, 8]))
+        rows = v1.gather(table, shard["id"])
+        return {"loss": v1.reduce_mean(v1.square(rows - shard["x"][:, :8])), "top": table[0, 0]}
+
+    # Momentum would go on moving earlier rows under a dense gradient.
+    assert "slices" in fit(tmp_path, tower, tower)[0]
+
+
+@pytest.mark.parametrize("lookup", [v1.nn.embedding_lookup, read_whole])
+def test_only_an_embeddings_rows_cross(tmp_path, lookup):
+    def tower(shard):
+        rows = [lookup(named(name, [50_000, 8]), shard["id"]) for name in "ab"]
         return v1.reduce_mean(v1.square(rows[0] * rows[1] - shard["x"][:, :8]))
 
     _, moved = fit(tmp_path, tower, tower, lambda: v1.train.AdagradOptimizer(0.1))

@@ -76,7 +76,8 @@ def test_a_stream_that_waits_for_each_steps_weights():
     assert history.steps == 20 and history.path.startswith(STAGED)
 
 
-def test_reading_ahead_is_bounded(monkeypatch):
+@pytest.mark.parametrize("read_ahead, most", [(None, 3 * 5), (4, 4)])
+def test_reading_ahead_is_bounded(monkeypatch, read_ahead, most):
     def stream():
         for step in range(300):
             leads.append(step - (1 - mg.get_weights(sess)["w"]))
@@ -86,8 +87,8 @@ def test_reading_ahead_is_bounded(monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 16 * 5)
     trainer = mg.Trainer(linear, sgd(), column([1]), 2, devices(2))
     with session(2) as sess:
-        assert trainer.fit(sess, stream).steps == 300
-    assert max(leads) <= 3 * 5
+        assert trainer.fit(sess, stream, read_ahead=read_ahead).steps == 300
+    assert max(leads) <= most
 
 
 def test_each_device_gets_only_its_own_rows():

@@ -48,7 +48,7 @@ SIGNATURES = {
     "skip_nonfinite=False, group=None, precision=None",
     "Trainer.fit": "self, sess, data, epochs=1, *, shuffle=True, seed=None, feed_dict=None, "
     "max_steps=None, on_epoch=None, validation=None, checkpoint_dir=None, checkpoint_every=None, "
-    "resume=False, saver=None, log_dir=None, timeline=None, progress=None",
+    "resume=False, saver=None, log_dir=None, timeline=None, progress=None, read_ahead=None",
     "Trainer.evaluate": "self, sess, data, feed_dict=None",
 }
 DISTRIBUTED = {
