@@ -1,9 +1,13 @@
-"""Argument checks that every layer shares."""
+"""Argument checks and warnings that every layer shares."""
 
 from __future__ import annotations
 
+import inspect
+import itertools
 import math
 import numbers
+import traceback
+import warnings
 from typing import Any, Sequence
 
 
@@ -29,3 +33,15 @@ def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
     return value
+
+
+def warn(message: str) -> None:
+    """Warns at the user's line that called the library."""
+    callers = (
+        frame.f_globals.get("__name__", "")
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
+    own = sum(
+        1 for _ in itertools.takewhile(lambda name: name.startswith("multigpu_tf._"), callers)
+    )
+    warnings.warn(message, stacklevel=own + 1)

@@ -5,10 +5,9 @@ from __future__ import annotations
 import logging
 import numbers
 import os
-import warnings
 from typing import Any, Optional, Sequence, Union
 
-from multigpu_tf._checks import whole_number
+from multigpu_tf._checks import warn, whole_number
 from multigpu_tf._graph import compat
 from multigpu_tf._graph.compat import Session, tf
 
@@ -59,7 +58,7 @@ def resolve(devices: Devices) -> list[str]:
     if isinstance(devices, numbers.Number):
         count, gpus = whole_number("devices", devices, 1, MOST_DEVICES), compat.device_count("GPU")
         if gpus == 0:
-            warnings.warn(f"No GPU found: using {count} logical CPU device(s).", stacklevel=3)
+            warn(f"No GPU found: using {count} logical CPU device(s).")
         elif count > gpus:
             raise ValueError(f"devices={count}, but there is no /gpu:{gpus}: found {gpus} GPU(s)")
         return [f"/{'gpu' if gpus else 'cpu'}:{index}" for index in range(count)]

@@ -10,9 +10,9 @@ import contextlib
 import logging
 import os
 import re
-import warnings
 from typing import Iterator, Sequence
 
+from multigpu_tf._checks import warn
 from multigpu_tf._graph import compat
 from multigpu_tf._graph.compat import Session, tf
 from multigpu_tf._run import folder, position
@@ -45,10 +45,9 @@ class Checkpoints:
     def warn_of_other_runs(self, run: str) -> None:
         runs = set(map(self._run_of, self._numbers(_STATE)))
         if runs and run not in runs:
-            warnings.warn(
+            warn(
                 f"{self._directory} holds another run's checkpoints. They stay, but a later resume "
-                "will go on with this new run. To go on with the old one, pass resume=True.",
-                stacklevel=5,
+                "will go on with this new run. To go on with the old one, pass resume=True."
             )
 
     def save(self, sess: Session, step: int, state: Position) -> None:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from multigpu_tf._checks import warn
 from multigpu_tf._merging.rules import MEAN
 from multigpu_tf._merging.tally import Tally
 from multigpu_tf._run.history import History
@@ -89,10 +89,9 @@ class Ledger:
             self._warn_of_skips()
 
     def _warn_of_skips(self) -> None:
-        warnings.warn(
+        warn(
             f"The last {self._skips_in_a_row} step(s) were all skipped, as their loss or gradient "
-            "was not finite, so the model is not training.",
-            stacklevel=5,
+            "was not finite, so the model is not training."
         )
 
     def _judge(self, record: np.ndarray) -> None:

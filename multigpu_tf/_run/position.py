@@ -6,8 +6,9 @@ import dataclasses
 import json
 import numbers
 import operator
-import warnings
 from typing import Any
+
+from multigpu_tf._checks import warn
 
 FORMAT_VERSION = 2
 
@@ -48,10 +49,9 @@ class Position:
                     "and start a new run in another directory."
                 )
         if self.data and wanted.data and self.data != wanted.data:
-            warnings.warn(
+            warn(
                 f"The data differs from that of {where}, or its rows are in another order. The "
-                "resumed run will not end where the unbroken one would have.",
-                stacklevel=8,
+                "resumed run will not end where the unbroken one would have."
             )
 
 

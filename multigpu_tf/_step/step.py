@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any, Iterable, Mapping, Sequence
 
+from multigpu_tf._checks import warn
 from multigpu_tf._devices.names import host_of
 from multigpu_tf._feeds.shards import Shards
 from multigpu_tf._graph import copying, noise, precision, roles, walk
@@ -148,10 +148,9 @@ class Step:
                 op for op in tf.get_default_graph().get_operations() if "AssignAdd" in op.type
             )
         for name in sorted(op.name for op in idle):
-            warnings.warn(
+            warn(
                 f"Training reads the counter {name!r}, but nothing advances it, so a schedule on "
-                "it stands still. Pass it to Trainer as global_step=.",
-                stacklevel=5,
+                "it stands still. Pass it to Trainer as global_step=."
             )
 
     def copy(

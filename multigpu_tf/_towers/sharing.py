@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from typing import Any, Iterable, Mapping, Sequence
 
+from multigpu_tf._checks import warn
 from multigpu_tf._graph import compat, edits, walk
 from multigpu_tf._graph.compat import Operation, tf
 from multigpu_tf._merging.outputs import Merged
@@ -88,33 +88,30 @@ def require_use_of_shard(tower: Tower, outputs: Mapping[str, Merged]) -> None:
                 "function's argument in their place, or wrap the output in First."
             )
         if borrowed or tf.is_tensor(tower.share):
-            warnings.warn(f"The {problem}. To count it once, wrap it in First.", stacklevel=4)
+            warn(f"The {problem}. To count it once, wrap it in First.")
 
 
 def warn_of_unshared_inputs(tower: Tower, earlier: set[Operation]) -> None:
     """Warns of what a later call got its own copy of, or failed to."""
     for op in tower.ops:
         if op.type.startswith("Placeholder") and op.outputs[0].consumers():
-            warnings.warn(
+            warn(
                 f"The tower function creates the placeholder {op.name[len(tower.prefix) :]!r} anew "
-                "on each call, so a fed value reaches one copy at most. Create it outside.",
-                stacklevel=5,
+                "on each call, so a fed value reaches one copy at most. Create it outside."
             )
         elif op.type.startswith("Mutable") and "HashTable" in op.type:
-            warnings.warn(
+            warn(
                 f"The tower function creates the table {op.name[len(tower.prefix) :]!r} anew on "
-                "each call, so the towers do not share its entries. Create it outside.",
-                stacklevel=5,
+                "each call, so the towers do not share its entries. Create it outside."
             )
         elif op.type == "StatefulPartitionedCall" and tower.graph.seed is not None:
             function = op.get_attr("f").name
             if any("Random" in kind for kind in walk.op_types([op])) and any(
                 other.type == op.type and other.get_attr("f").name == function for other in earlier
             ):
-                warnings.warn(
+                warn(
                     f"The towers share the seeded random ops of the tf.function {function!r}, so "
-                    "they draw the same numbers. Call the undecorated function, or set no seed.",
-                    stacklevel=5,
+                    "they draw the same numbers. Call the undecorated function, or set no seed."
                 )
 
 
@@ -127,18 +124,18 @@ def warn_of_stray_writes(towers: Sequence[Tower], outputs: Mapping[str, Merged])
     first = towers[0]
     if not names(first.ops):
         return
-    never = names(set(first.ops) - _needed(first, outputs, *_ops(first.updates)))
+    # An assignment from a placeholder is for its maker to run, as Keras does to load weights.
+    built = {op for op in first.ops if all(t.op.type != "Placeholder" for t in op.inputs)}
+    never = names(built - _needed(first, outputs, *_ops(first.updates)))
     if never:
-        warnings.warn(
+        warn(
             f"The tower function builds assignments to {never} that nothing runs, so these "
             "variables never change. Add the assignments to UPDATE_OPS. Keras 3 layers offer no "
-            "way to: for batch normalization use multigpu_tf.sync_batch_norm or tf-keras.",
-            stacklevel=4,
+            "way to: for batch normalization use multigpu_tf.sync_batch_norm or tf-keras."
         )
     repeated = names(_needed(towers[1], outputs)) if len(towers) > 1 else []
     if repeated:
-        warnings.warn(
+        warn(
             f"Every tower assigns to {repeated}, so a step does it {len(towers)} times. "
-            "To do it once a step, add the assignment to UPDATE_OPS.",
-            stacklevel=4,
+            "To do it once a step, add the assignment to UPDATE_OPS."
         )

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import multigpu_tf as mg
+from multigpu_tf._graph import walk
 from multigpu_tf._run.timeline import transfers
 from multigpu_tf._variables import balance
 from tests.support import GPUS, assert_same_weights, batches, train_plainly, v1
@@ -195,3 +196,17 @@ def test_the_plan_balances_any_model(seed):
     assert np.bincount(owners, sizes).max() <= sizes.sum() / 8 + sizes.max()
     links = balance.traffic(loads, owners, balance.to_slice(loads, owners, 8), 8)
     assert max(links) <= 4.5 * sum(load.size for load in loads if load.crosses)
+
+
+def test_a_layers_transfers_wait_for_no_other_layers_work():
+    x = v1.placeholder(v1.float64, [None, WIDTH])
+    towers = mg.Towers(network(SHAPES["16 layers"]), {"x": x}, EIGHT)
+    gradients = {variable.op.name: gradient for gradient, variable in towers.gradients()}
+
+    def products(tensor):
+        return [op for op in walk.ancestors([tensor]) if op.type == "MatMul"]
+
+    # On each tower, the last layer's gradient needs the forward pass and one product more.
+    assert len(products(gradients["w15"])) == 8 * (16 + 1)
+    first = min(products(towers[7]["loss"]), key=lambda op: len(products(op.outputs[0])))
+    assert [op.name for op in walk.ancestors([first]) if op.type == "VarHandleOp"] == ["w0"]
