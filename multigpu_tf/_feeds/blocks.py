@@ -9,8 +9,9 @@ import numpy as np
 from multigpu_tf._batches import Batch
 from multigpu_tf._feeds.resident import ResidentSupply
 
-# The most bytes in a block, unless one update is larger.
-BLOCK_BYTES = 16 << 20
+BLOCK_BYTES = 4 << 20
+# A step on a batch this large outlasts the cost of a call, so memory is better saved than spent.
+_LARGE_BATCH_BYTES, _LARGE_BATCHES = 128 << 10, 2
 
 
 class Blocks:
@@ -19,7 +20,9 @@ class Blocks:
     def __init__(self, supply: ResidentSupply, most_batches: int, accumulate: int) -> None:
         self._supply = supply
         size = supply.batch_size
-        fitting = min(BLOCK_BYTES // max(size * supply.schema.row_bytes, 1), most_batches)
+        batch_bytes = max(size * supply.schema.row_bytes, 1)
+        fitting = BLOCK_BYTES // batch_bytes if batch_bytes < _LARGE_BATCH_BYTES else _LARGE_BATCHES
+        fitting = min(fitting, most_batches)
         self.capacity = max(fitting // accumulate, 1) * accumulate  # in batches
         rows = supply.with_fillers(np.arange(self.capacity * size).reshape(-1, size))
         devices = np.repeat(supply.devices, supply.widths)

@@ -18,11 +18,10 @@ class CannotCompile(Exception):
     """Says which op is in the way."""
 
 
-def compile_whole(ops: Sequence[Operation], results: Sequence[Tensor], device: str) -> list[Tensor]:
-    """``results`` from one compiled op. ``ops`` may hold one loop and one branch."""
+def compile_loop(ops: Sequence[Operation], results: Sequence[Tensor], device: str) -> list[Tensor]:
+    """``results`` from one compiled op. The loop may hold one branch, and nothing else nested."""
     exits = [op for op in ops if op.type == "Exit"]  # XLA wants each loop variable whole
-    own = {op for op in ops if exits or op.type != "Enter"}
-    needed = walk.ancestors([*results, *exits], own.__contains__)
+    needed = walk.ancestors([*results, *exits], set(ops).__contains__)
     home = device_names.canonical(device)
     allowed = xla_ops.COMPUTATION | xla_ops.VARIABLE_ACCESS | xla_ops.CONTROL_FLOW
     if not device_names.is_gpu(home):
@@ -32,7 +31,7 @@ def compile_whole(ops: Sequence[Operation], results: Sequence[Tensor], device: s
         if op.type == "Switch":
             predicates.add(op.inputs[1].name)
         problem = _outside_problem([t for t in op.inputs if t.op not in needed], home)
-        if len(predicates) > 1 + bool(exits):
+        if len(predicates) > 2:
             problem = "is a second branch or loop"
         elif not (
             (op.type in allowed or _is_safe_indexing(op) or _unpacks_rows(op))
@@ -51,9 +50,8 @@ def compile_whole(ops: Sequence[Operation], results: Sequence[Tensor], device: s
 def _outside_problem(inputs: Iterable[Tensor], home: str) -> str | None:
     for tensor in inputs:
         # XLA needs to see the value of a shape or an axis, and cannot from within its loop.
-        source = tensor.op.inputs[0] if tensor.op.type == "Enter" else tensor
-        if source.dtype.is_integer and tf.get_static_value(source) is not None:
-            return f"reads the integer constant {source.op.name!r}, built outside the step"
+        if tensor.dtype.is_integer and tf.get_static_value(tensor) is not None:
+            return f"reads the integer constant {tensor.op.name!r}, built outside the step"
         variable = walk.variable_behind(tensor) if tensor.dtype == tf.resource else None
         if variable is not None and _device_of(variable, home) != home:
             return f"uses {variable.name!r}, which TensorFlow keeps on another device"

@@ -28,53 +28,37 @@ class Loop:
     """
 
     def __init__(self, step: Step, supply: ResidentSupply, batch_size: int) -> None:
-        self.supply, self._step = supply, step
-        accumulate = step.options.accumulate
+        accumulate, width = step.options.accumulate, step.record.shape.as_list()[0]
+        self.supply = supply
         self.capacity = max(min(_MOST_BATCHES, max(_MOST_ROWS // batch_size, 16)) // accumulate, 1)
         self.form, self.is_one_call = NOT_COMPILED, False
-        with tf.device(host_of(supply.devices[0])):
-            with roles.building(Role.INPUT):
-                self.plan = tf.placeholder(tf.int64, [None, sum(supply.widths)], name="plan")
-                self.count = tf.placeholder(tf.int64, [], name="count")
-                self._parts = supply.plan_columns(self.plan)
-            with walk.recording_ops() as self.ops, tf.name_scope("mg_loop"):
-                self.results = self._build()
-
-    def _build(self) -> list[Tensor]:
-        step, accumulate = self._step, self._step.options.accumulate
 
         def body(index: Tensor, _: Tensor, table: Tensor) -> list[Tensor]:
             with walk.recording_ops() as ops:
                 with roles.building(Role.INPUT):
-                    shards = self.supply.planned_shards(self._parts, index)
+                    shards = supply.planned_shards(parts, index)
                     number = step.batch_number + tf.cast(index, tf.int32)
                 closes = tf.equal((index + 1) % accumulate, 0)
                 record, good = step.copy(shards, number, closes, full_batch=True)
-            crossings.share_step_signal(ops, index, self.supply.devices)
-            table = with_record(table, index, record)
+            crossings.share_step_signal(ops, index, supply.devices)
+            with roles.building(Role.RECORD):
+                where, row = tf.reshape(index, [1, 1]), tf.reshape(record, [1, width])
+                table = tf.tensor_scatter_nd_update(table, where, row)
             # The next step must read the variables only after this one's update.
             with tf.control_dependencies([record]):
                 return [index + 1, good, table]
 
-        # A bad step ends the run, and the host decides what follows.
-        done, _, table = compat.while_loop(
-            lambda index, good, _: (index < self.count) & good,
-            body,
-            [
-                tf.constant(0, tf.int64),
-                tf.constant(True),
-                blank_table(step, self.capacity * accumulate),
-            ],
-        )
-        return [done, table]
-
-
-def blank_table(step: Step, rows: int) -> Tensor:
-    return tf.zeros([rows, step.record.shape.as_list()[0]], tf.float64)
-
-
-def with_record(table: Tensor, index: Tensor, record: Tensor) -> Tensor:
-    with roles.building(Role.RECORD):
-        return tf.tensor_scatter_nd_update(
-            table, tf.reshape(index, [1, 1]), tf.reshape(record, [1, -1])
-        )
+        with tf.device(host_of(supply.devices[0])):
+            with roles.building(Role.INPUT):
+                self.plan = tf.placeholder(tf.int64, [None, sum(supply.widths)], name="plan")
+                self.count = tf.placeholder(tf.int64, [], name="count")
+                parts = supply.plan_columns(self.plan)
+            with walk.recording_ops() as self.ops, tf.name_scope("mg_loop"):
+                table = tf.zeros([self.capacity * accumulate, width], tf.float64)
+                # A bad step ends the run, and the host decides what follows.
+                done, _, table = compat.while_loop(
+                    lambda index, good, _: (index < self.count) & good,
+                    body,
+                    [tf.constant(0, tf.int64), tf.constant(True), table],
+                )
+        self.results = [done, table]

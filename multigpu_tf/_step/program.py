@@ -13,7 +13,6 @@ from multigpu_tf._graph import compat, precision, walk, xla
 from multigpu_tf._graph.compat import Operation, Tensor, tf
 from multigpu_tf._merging.outputs import Merged
 from multigpu_tf._merging.peers import Peers
-from multigpu_tf._step import mirrored
 from multigpu_tf._step.apply import Options
 from multigpu_tf._step.loop import NOT_COMPILED, Loop
 from multigpu_tf._step.objectives import Entry
@@ -123,16 +122,10 @@ class Program:
         return record, _compile_by_device(ops, [record])
 
     def _compiled_loop(self, supply: ResidentSupply) -> Loop:
-        halves = mirrored.halves(self.step, supply.devices)
-        try:
-            if halves is not None:
-                return mirrored.MirroredLoop(self.step, supply, self.batch_size, halves)
-        except xla.CannotCompile as error:
-            _log.info("The towers cannot keep copies of the variables, as %s.", error)
         loop = Loop(self.step, supply, self.batch_size)
         if len(supply.devices) == 1:  # XLA compiles for one device only
             try:
-                loop.results = xla.compile_whole(loop.ops, loop.results, supply.devices[0])
+                loop.results = xla.compile_loop(loop.ops, loop.results, supply.devices[0])
                 loop.is_one_call, loop.form = True, "compiled as one call"
                 return loop
             except xla.CannotCompile as error:

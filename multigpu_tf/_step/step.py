@@ -27,7 +27,6 @@ class Step:
 
     Attributes:
         record: runs the step, and reports on it; see ``records``.
-        inputs, ops: what a copy replaces, and what it runs again.
         batch_number: to be fed if ``is_keyed``, as it decides the seeded noise.
         unkeyed_noise: seeded random ops whose numbers would differ between copies.
     """
@@ -62,9 +61,9 @@ class Step:
             self.unkeyed_noise = noise.key_by_batch(seeded, set(ops), self.batch_number)
         self.is_keyed = len(seeded) > len(self.unkeyed_noise)
         self.written = walk.written_by_any(needed)
-        self.inputs = [*shards.tensors(), self.batch_number, self.accumulator.closes]
+        self._inputs = [*shards.tensors(), self.batch_number, self.accumulator.closes]
         self._own = {*ops, *later}
-        self.ops = copying.varying([self.record, self.good], self.inputs, self._own)
+        self._ops = copying.varying([self.record, self.good], self._inputs, self._own)
         self._warn_of_idle_counters(needed)
 
     def _build(self, variables: Variables, peers: Peers) -> None:
@@ -158,7 +157,7 @@ class Step:
     ) -> tuple[Tensor, Tensor]:
         """The record of the same step on other inputs, and whether that step was finite."""
         copy = self._copy(
-            self.ops, zip(self.inputs, [*shards.tensors(), batch_number, closes]), full_batch
+            self._ops, zip(self._inputs, [*shards.tensors(), batch_number, closes]), full_batch
         )
         return copy[self.record], copy[self.good]
 
@@ -167,8 +166,8 @@ class Step:
         outputs = self.replicas.local
         roots = [t for each in outputs.values() for t in (each.value, each.weight) if t is not None]
         own = walk.ancestors(roots, self._own.__contains__)
-        ops = copying.varying(roots, self.inputs, own) & own
-        copy = self._copy(ops, zip(self.inputs, shards.tensors()), full_batch=False)
+        ops = copying.varying(roots, self._inputs, own) & own
+        copy = self._copy(ops, zip(self._inputs, shards.tensors()), full_batch=False)
         return {
             name: each._replace(
                 value=copy[each.value], weight=None if each.weight is None else copy[each.weight]
@@ -189,6 +188,6 @@ class Step:
         """The name of a fed tensor that a copy would compute itself, if there is one."""
         for key in tf.nest.flatten(list(feed_dict or ()), expand_composites=True):
             op = self.record.graph.as_graph_element(key, allow_operation=False).op
-            if op in self.ops or walk.is_state(op):
+            if op in self._ops or walk.is_state(op):
                 return op.name
         return None

@@ -99,6 +99,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         default=0.0,
         help="hold out this share of the training rows, and score them after each epoch (0)",
     )
+    add("--precision", choices=["float32", "bfloat16", "float16"], help="of the products (float32)")
     add("--checkpoint-dir", metavar="DIR", help="save here each epoch, and resume from here")
     args = parser.parse_args(argv)
     for name, value in _DEFAULTS[args.data, args.model].items():
@@ -134,6 +135,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
             args.batch_size,
             args.devices,
             global_step=step,
+            precision=args.precision,
         )
         with v1.Session(config=mg.session_config(args.devices)) as sess:
             sess.run(v1.global_variables_initializer())

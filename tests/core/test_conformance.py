@@ -201,8 +201,6 @@ PATHS = {
 }
 # These hold ops that are kept out of XLA, so their loop is compiled in parts.
 NOT_ONE_CALL = {"embedding", "recurrent", "v1_loop", "called", "broadcast"}
-# Under jit their towers keep copies of the variables.
-MIRRORED = {"mlp", "summed", "second_order", "regularized", "unrolled", "custom_gradient"}
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -217,8 +215,6 @@ def test_every_model_on_every_path(monkeypatch, name, path):
         assert form == "not compiled"
     elif towers == 1 and name not in NOT_ONE_CALL:
         assert form == "compiled as one call"
-    elif path == "compiled loop" and name in MIRRORED:
-        assert form == "compiled as one call per device, on copies of the variables"
     else:
         assert form == "compiled by device"
 

@@ -31,7 +31,7 @@ def test_one_device_compiles_the_whole_loop(tmp_path):
 def test_each_tower_is_compiled_on_its_device(tmp_path, feed):
     ops = traced_ops(tmp_path, mlp, 3, feed=feed)
     assert not any("MatMul" in op["op"] for op in ops)
-    calls = {op["device"] for op in ops if op["op"] in ("StatefulPartitionedCall", "XlaLaunch")}
+    calls = {op["device"] for op in ops if op["op"] == "StatefulPartitionedCall"}
     assert len(calls) == len(set(devices(3)))
 
 

@@ -35,7 +35,7 @@ library_like_scopes = pytest.mark.parametrize("scope", ["img_input", "img_record
         (2, {"feed": "staged"}, "the loop, on staged", "not compiled"),
         (2, {}, "the loop", "not compiled"),
         pytest.param(1, {"jit": True}, "the loop", "compiled as one call", marks=needs_xla),
-        pytest.param(2, {"jit": True}, "the loop", "one call per device", marks=needs_xla),
+        pytest.param(2, {"jit": True}, "the loop", "compiled by device", marks=needs_xla),
         pytest.param(
             1,
             {"jit": True, "feed": "staged"},

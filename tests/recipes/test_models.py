@@ -36,7 +36,7 @@ def test_recipe_gives_one_devices_weights_and_keeps_the_loop(title, feed):
         towers = compare(feed, *blocks, tolerance=2e-3 if title == HALF else 1e-5)
     for name, value in towers.end.items():
         assert np.any(value != towers.start[name]), f"{name} never changed"
-    assert towers.history.path.startswith("the loop") == (feed == "resident")
+    assert towers.history.path.startswith(f"the loop, on {feed}")
     assert not [str(w.message) for w in caught if "moving_mean" in str(w.message)]
 
 

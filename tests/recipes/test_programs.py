@@ -52,7 +52,7 @@ def test_the_best_checkpoint_is_the_epoch_of_least_validation_loss(feed):
     logits = towers.validation["x"] @ plain.end["kernel"]
     chosen = logits[np.arange(len(logits)), towers.validation["y"]]
     assert min(losses) == pytest.approx(np.mean(np.log(np.exp(logits).sum(1)) - chosen), abs=1e-4)
-    assert towers.history.path.startswith("the loop") == (feed == "resident")
+    assert towers.history.path.startswith(f"the loop, on {feed}")
 
 
 @pytest.mark.parametrize("feed", ["staged", "resident"])
@@ -65,7 +65,7 @@ def test_fine_tuning_trains_the_head_and_leaves_the_body_as_pretrained(feed):
         np.testing.assert_array_equal(value, pretrained[name])
         assert np.any(value != towers.start[name])
     assert towers.history["loss"][1] < towers.history["loss"][0] < np.log(3)
-    assert towers.history.path.startswith("the loop") == (feed == "resident")
+    assert towers.history.path.startswith(f"the loop, on {feed}")
     assert_same_weights(towers.end, run(one_device, recipe(FINE_TUNING), start=towers.start).end)
 
 
