@@ -34,7 +34,8 @@ class Buffer:
             cell = Cell("rows", stored.dtype, stored.shape)
             self.load = cell.assign(stored)
             self.free = cell.free()
-            self.contents = cell.read()
+            # tf.custom_gradient would otherwise take the cell for one of the model's variables.
+            self.contents = tf.stop_gradient(cell.read())
             self.load_some = cell.assign(some)
             with tf.control_dependencies([self.contents]):
                 self.replace = cell.assign(some)

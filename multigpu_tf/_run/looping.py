@@ -106,7 +106,8 @@ class StagedStepper(ResidentStepper):
         # A backlog holds up to three runs.
         updates = min(program.loops[0].capacity, (read_ahead or sys.maxsize) // 3)
         self._blocks = Blocks(self._supply, updates * self._accumulate, self._accumulate)
-        self._run_length = self._blocks.capacity
+        # Ranks must cut their runs alike, though their batches may differ in size.
+        self._run_length = min(program.peers.gather(self._blocks.capacity))
 
     def _over_rows(self, rows: np.ndarray) -> Iterator[Chunk]:
         schedule, first = self._course.schedule, self._course.position.batch

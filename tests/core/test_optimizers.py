@@ -270,3 +270,17 @@ def test_a_custom_gradient_over_a_variable(wrap, way):
         weights, history = train(tower, sgd(0.1), data, 3, **way)
     assert_same_weights(weights, expected)
     assert_ran_as_asked(history, way)
+
+
+def test_a_custom_gradient_that_captures_resident_rows_in_a_users_own_loop():
+    def tower(shard):
+        @v1.custom_gradient
+        def halved(w):
+            return v1.reduce_mean(w * shard["x"]), lambda slope: slope / 2
+
+        return halved(scalar() * 1)
+
+    feed = mg.ResidentFeed(column([1]), 2, devices(2))
+    ((gradient, _),) = mg.Towers(tower, feed).gradients()
+    with session(2) as sess:
+        assert list(feed.steps(sess, gradient, column([1, 3]))) == [0.5]

@@ -1,12 +1,13 @@
 """Towers and Trainer in a group, against plain one-device training on the global batches."""
 
-import logging
+from unittest import mock
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import multigpu_tf as mg
+from multigpu_tf._feeds import blocks
 from tests.distributed.ranks import on_ranks
 from tests.support import (
     assert_same_weights,
@@ -66,6 +67,7 @@ def check_fit(group, tower, parts, batch_size=8, oracle=None, data=None, **optio
     assert_same_weights(weights, train_plainly(oracle or tower, adam(), steps))
     assert history.steps == len(steps)
     assert history == group.broadcast_object(dict(history))
+    return history.path
 
 
 @pytest.mark.parametrize(
@@ -97,13 +99,23 @@ def test_streams_of_different_lengths(group):
 
 @on_ranks(2)
 def test_the_loop_is_used_in_a_group(group):
-    complaints = []
-    handler = logging.Handler()
-    handler.emit = complaints.append
-    logging.getLogger("multigpu_tf").addHandler(handler)
-    check_fit(group, mlp, parts_of(8, 8))
-    logging.getLogger("multigpu_tf").removeHandler(handler)
-    assert complaints == []
+    assert check_fit(group, mlp, parts_of(8, 8)).startswith("the loop, on resident")
+
+
+@on_ranks(2)
+def test_staged_runs_where_the_ranks_blocks_hold_different_numbers_of_batches(group):
+    with mock.patch.object(blocks, "BLOCK_BYTES", 72 * 6):  # two batches of 3 rows, or three of 2
+        path = check_fit(group, mlp, parts_of(62, 41), batch_size=5, feed="staged")
+    assert path.startswith("the loop, on staged")
+
+
+@on_ranks(2)
+def test_a_large_model_is_spread_within_each_rank(group):
+    def tower(shard):
+        hidden = v1.tanh(v1.matmul(shard["x"], weight("first", [3, 100_000])))
+        return v1.reduce_mean(v1.square(v1.matmul(hidden, weight("second", [100_000, 3])) / 300))
+
+    assert "spread over 2" in check_fit(group, tower, parts_of(9, 8))
 
 
 @on_ranks(2)
