@@ -30,6 +30,8 @@ if _typing.TYPE_CHECKING:
     from multigpu_tf._devices.weights import get_weights, set_weights
     from multigpu_tf._feeds.feed import ResidentFeed, StagedFeed
     from multigpu_tf._merging.outputs import First, Max, Mean, Min, Sum
+    from multigpu_tf._partition.parallelize import parallelize, plan
+    from multigpu_tf._partition.report import Plan
     from multigpu_tf._run.trainer import Trainer
     from multigpu_tf._towers.check import check_towers
     from multigpu_tf._towers.context import is_training, tower_index
@@ -43,6 +45,7 @@ __all__ = [
     "Max",
     "Mean",
     "Min",
+    "Plan",
     "ResidentFeed",
     "StagedFeed",
     "Sum",
@@ -56,7 +59,9 @@ __all__ = [
     "get_weights",
     "is_training",
     "make_divisible_by",
+    "parallelize",
     "placement",
+    "plan",
     "session_config",
     "set_weights",
     "shuffle",
@@ -72,6 +77,7 @@ _HOMES = {
     "Max": "_merging.outputs",
     "Mean": "_merging.outputs",
     "Min": "_merging.outputs",
+    "Plan": "_partition.report",
     "ResidentFeed": "_feeds.feed",
     "StagedFeed": "_feeds.feed",
     "Sum": "_merging.outputs",
@@ -82,7 +88,9 @@ _HOMES = {
     "check_towers": "_towers.check",
     "get_weights": "_devices.weights",
     "is_training": "_towers.context",
+    "parallelize": "_partition.parallelize",
     "placement": "_devices.config",
+    "plan": "_partition.parallelize",
     "session_config": "_devices.config",
     "set_weights": "_devices.weights",
     "sync_batch_norm": "_towers.statistics",

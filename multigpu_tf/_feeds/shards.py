@@ -22,6 +22,7 @@ class Shards(NamedTuple):
     shares: list[Any]  # each tower's fraction of the rows
     rows: Any
     full_batch: int | None = None  # the rows of a full batch over all ranks, where that is fixed
+    is_balanced: bool = True  # whether the rows are shared out as `shard_sizes` says
 
     def tensors(self) -> list[Tensor]:
         return [*(t for shard in self.columns for t in shard.values()), *self.shares, self.rows]

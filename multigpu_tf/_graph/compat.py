@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
+import inspect
+import itertools
 import traceback
-from typing import Any, Callable, Mapping, Sequence
+import weakref
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import tensorflow
 from tensorflow.core.framework import function_pb2
@@ -12,7 +16,9 @@ from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.client import session as _session
 from tensorflow.python.client import timeline as _timeline
 from tensorflow.python.framework import function as _function
+from tensorflow.python.framework import function_def_to_graph as _function_import
 from tensorflow.python.framework import kernels as _kernels
+from tensorflow.python.framework import random_seed as _random_seed
 from tensorflow.python.ops import control_flow_ops as _control_flow
 from tensorflow.python.ops import data_flow_ops as _data_flow
 from tensorflow.python.ops import resource_variable_ops as _resource_variables
@@ -32,6 +38,8 @@ Graph = Any
 
 IS_V1 = tensorflow.__version__.startswith("1.")
 _stateful: dict[str, bool] = {}
+_frame_numbers = itertools.count()
+_seeds_taken: weakref.WeakKeyDictionary[Graph, Iterator[int]] = weakref.WeakKeyDictionary()
 StagingArea = _data_flow.StagingArea
 
 
@@ -93,12 +101,35 @@ def inside_template() -> bool:
 
 def is_layer_regularizer(op: Operation) -> bool:
     """Whether a layer built ``op`` while it created a weight."""
-    return any(frame[2] == "add_weight" for frame in op.traceback)
+    return any(frame[2] == "add_weight" for frame in op.traceback or ())
 
 
 def scope_counts() -> dict[str, int]:
     """The live table from which default scope names get their suffix (dense, dense_1, ...)."""
     return _variable_scope.get_variable_scope_store().variable_scopes_count
+
+
+@contextlib.contextmanager
+def steady_op_seeds(graph: Graph, is_first: bool) -> Iterator[None]:
+    """Makes the op seeds that a graph seed brings independent of the number of towers.
+
+    TensorFlow 1 takes them from the count of ops so far. TensorFlow 2 counts its random ops, to
+    which only a model's first copy should add.
+    """
+    counts, kind = getattr(_random_seed, "_graph_to_seed_dict", None), type(graph)
+    before = None if counts is None else counts.get(graph, 0)
+    if counts is None and is_first:
+        seeds = _seeds_taken.setdefault(graph, itertools.count(1 << 30))
+        graph.__class__ = type(
+            kind.__name__, (kind,), {"_last_id": property(lambda _: next(seeds))}
+        )
+    try:
+        yield
+    finally:
+        if counts is None:
+            graph.__class__ = kind
+        elif not is_first:
+            counts[graph] = before
 
 
 # Ops. Only `edits` may call the four that change one.
@@ -149,14 +180,54 @@ def create_op(
         del loop.AddOp
 
 
+def attr_value(value: Any) -> Any:
+    if isinstance(value, list):
+        return tf.AttrValue(list={"shape": [shape.as_proto() for shape in value]})
+    if isinstance(value, tf.TensorShape):
+        return tf.AttrValue(shape=value.as_proto())
+    if isinstance(value, tf.DType):
+        return tf.AttrValue(type=value.base_dtype.as_datatype_enum)
+    field = {bool: "b", int: "i", str: "s"}.get(type(value), "tensor")
+    return tf.AttrValue(**{field: value.encode() if field == "s" else value})
+
+
+def node_def(kind: str, name: str, attrs: Mapping[str, Any]) -> Any:
+    return tf.NodeDef(op=kind, name=name, attr={key: attr_value(v) for key, v in attrs.items()})
+
+
+@contextlib.contextmanager
+def outside_scopes(graph: Graph) -> Iterator[None]:
+    """Builds ops as if no name, device, colocation or control scope were open."""
+    with graph.name_scope(None), graph.device(None), graph.control_dependencies(None):
+        with graph.colocate_with(None, ignore_existing=True):
+            yield
+
+
 def is_stateful(op: Operation) -> bool:
     if op.type not in _stateful:  # `op_def` is parsed anew on each use
         _stateful[op.type] = op.op_def.is_stateful
     return _stateful[op.type]
 
 
+def op_count(graph: Graph) -> int:
+    return len(graph.operations) if hasattr(graph, "operations") else graph.version
+
+
+def ops_since(graph: Graph, count: int) -> list[Operation]:
+    """The ops built since ``op_count`` gave ``count``, without listing the older ones."""
+    if hasattr(graph, "operations"):
+        return graph.operations[count:]
+    numbers = range(count + 1, graph.version + 1)
+    return [graph._nodes_by_id[number] for number in numbers if number in graph._nodes_by_id]
+
+
+def is_backward(op: Operation) -> bool:
+    """Whether ``tf.gradients`` built ``op``."""
+    return any(frame[2] == "_GradientsHelper" for frame in op.traceback or ())
+
+
 def op_number(op: Operation) -> int:
-    """What ``graph.version`` was just after ``op`` was built."""
+    """Greater for an op that was built later."""
     return op._id
 
 
@@ -175,6 +246,38 @@ def function_nodes(op: Operation) -> list[Any]:
                 definition = getattr(function, "cached_definition", None) or function.definition
                 nodes += definition.node_def
     return nodes[1:]
+
+
+class FunctionBody(NamedTuple):
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    effects: list[Operation]  # what must run, though no output needs it
+
+
+def function_body(
+    graph: Graph, name: str, shapes: Sequence[Any], variables: Sequence[Operation | None]
+) -> FunctionBody:
+    """A function's ops in a graph of their own, with the shapes that these arguments give them."""
+    function = graph._get_function(name)
+    definition = getattr(function, "cached_definition", None) or function.definition
+    with graph.as_default():
+        graph_def, flat = _function_import.function_def_to_graph_def(
+            definition, list(shapes), False
+        )
+    for node in graph_def.node:
+        node.attr.pop("_class", None)
+    for node, variable in zip(graph_def.node, variables):
+        if variable is not None:  # as a placeholder, the handle would not tell the value's shape
+            node.CopyFrom(tf.NodeDef(name=node.name, op=variable.type, attr=variable.node_def.attr))
+            node.attr.pop("_class", None)
+    with tf.Graph().as_default() as body:
+        tf.import_graph_def(graph_def, name="")
+    signature = definition.signature
+    return FunctionBody(
+        [body.get_tensor_by_name(flat[arg.name]) for arg in signature.input_arg],
+        [body.get_tensor_by_name(flat[definition.ret[arg.name]]) for arg in signature.output_arg],
+        [body.get_operation_by_name(op) for _, op in sorted(definition.control_ret.items())],
+    )
 
 
 def read_only_inputs(call: Operation) -> Sequence[int]:
@@ -200,6 +303,11 @@ def loop_context(op: Operation) -> Any:
 
 def set_control_context(graph: Graph, context: Any) -> None:
     graph._set_control_flow_context(context)
+
+
+def unique_frame_name(graph: Graph, name: str) -> str:
+    """A name that no loop has. It takes none from the graph, which may be finalized."""
+    return f"{name}_{graph.version}_{next(_frame_numbers)}"
 
 
 def while_loop(
@@ -321,6 +429,22 @@ def plain_session(sess: Session) -> Session:
     return sess
 
 
+def check_feeds(graph: Graph, check: Callable[[Operation, Sequence[Tensor]], None]) -> None:
+    """Calls ``check`` with each op that a session is about to fetch, and the fed tensors."""
+    checks = graph.multigpu_feed_checks = [*getattr(graph, "multigpu_feed_checks", ()), check]
+
+    def is_fetchable(element: Any) -> bool:
+        frame: Any = inspect.currentframe()
+        handler = frame.f_back.f_locals.get("self")
+        if isinstance(handler, _session._FetchHandler) and handler._feeds:
+            feeds = [key.deref() if hasattr(key, "deref") else key for key in handler._feeds]
+            for each in checks:
+                each(element, feeds)
+        return type(graph).is_fetchable(graph, element)
+
+    graph.is_fetchable = is_fetchable
+
+
 def has_open_session(graph: Graph) -> bool:
     sessions = (each for each in gc.get_objects() if issubclass(type(each), _session.BaseSession))
     return any(sess.graph is graph and not sess._closed for sess in sessions)
@@ -357,6 +481,9 @@ def compile_run(
     The result takes one array per feed, each of the feed's own dtype.
     """
     handler = _session._FetchHandler(sess.graph, fetches, {})
+    for check in getattr(sess.graph, "multigpu_feed_checks", ()):
+        for op in [*(tensor.op for tensor in handler.fetches()), *handler.targets()]:
+            check(op, feeds)
     options = config_pb2.CallableOptions(
         feed=[tensor.name for tensor in feeds],
         fetch=[tensor.name for tensor in handler.fetches()],

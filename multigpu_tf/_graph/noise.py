@@ -7,11 +7,11 @@ Its stateless form, keyed by the number of the batch, has no such state.
 from __future__ import annotations
 
 import hashlib
-from typing import Container, Iterable
+from typing import Any, Container, Iterable, Sequence
 
 import numpy as np
 
-from multigpu_tf._graph import compat, edits, roles, walk
+from multigpu_tf._graph import compat, edits, frames, roles, walk
 from multigpu_tf._graph.compat import Operation, Tensor, tf
 
 # Keys and batch numbers stay below this, so that their sum fits int32.
@@ -24,6 +24,22 @@ _STATELESS = {
     "RandomUniformInt": "StatelessRandomUniformInt",
     "TruncatedNormal": "StatelessTruncatedNormal",
 }
+
+
+def mixed_seeds(seed: int, seed2: int) -> int:
+    """An int64 that is far from that of any other pair."""
+    digest = hashlib.sha256(b"%d %d" % (seed, seed2)).digest()
+    return int.from_bytes(digest[:8], "little", signed=True)
+
+
+def stateless(kind: str, inputs: Sequence[Tensor], dtype: Any, seed: Tensor) -> Tensor:
+    """What a random op of this type would draw from these inputs, decided by ``seed`` alone."""
+    draw = getattr(tf.raw_ops, _STATELESS[kind])
+    if kind == "Multinomial":
+        return draw(logits=inputs[0], num_samples=inputs[1], seed=seed, output_dtype=dtype)
+    if kind == "RandomUniformInt":
+        return draw(shape=inputs[0], seed=seed, minval=inputs[1], maxval=inputs[2])
+    return draw(shape=inputs[0], seed=seed, dtype=dtype)
 
 
 def seeded(ops: Iterable[Operation]) -> list[Operation]:
@@ -43,17 +59,13 @@ def key_by_batch(
     """Keys ``ops`` by the int32 ``number``, and returns those that cannot be."""
     left = []
     for op in ops:
-        if op.type not in _STATELESS or op not in own or compat.loop_context(op) is not None:
+        if op.type not in _STATELESS or op not in own or frames.in_loop(op):
             left.append(op)
             continue
-        arguments = {arg.name: tensor for arg, tensor in zip(op.op_def.input_arg, op.inputs)}
-        arguments.update(
-            (k, op.get_attr(k)) for k in ("dtype", "output_dtype") if k in op.node_def.attr
-        )
-        digest = hashlib.sha256(b"%d %d" % (op.get_attr("seed"), op.get_attr("seed2"))).digest()
-        key = np.frombuffer(digest[:8], "<i4") % PERIOD
+        mixed = np.array([mixed_seeds(op.get_attr("seed"), op.get_attr("seed2"))], "<i8")
+        key = mixed.view("<i4") % PERIOD
         with edits.beside(op), tf.control_dependencies(op.control_inputs), tf.name_scope(op.name):
-            drawn = getattr(tf.raw_ops, _STATELESS[op.type])(seed=number + key, **arguments)
+            drawn = stateless(op.type, op.inputs, op.outputs[0].dtype, number + key)
         drawn.set_shape(op.outputs[0].shape)
         edits.redirect(op.outputs[0], drawn)
     return left

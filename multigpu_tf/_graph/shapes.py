@@ -25,6 +25,7 @@ def _stitch(*parts: np.ndarray) -> list[np.ndarray]:
 
 # On int32 scalars and vectors.
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "Add": lambda x, y: [x + y],
     "AddV2": lambda x, y: [x + y],
     "BroadcastGradientArgs": _broadcast_axes,
     "DynamicStitch": _stitch,
@@ -35,6 +36,10 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "FloorMod": lambda x, y: [x % y] if y.all() else None,
     "GatherV2": lambda x, at, _: [x[at]] if ((at >= 0) & (at < len(x))).all() else None,
     "Maximum": lambda x, y: [np.maximum(x, y)],
+    "Minimum": lambda x, y: [np.minimum(x, y)],
+    "Mul": lambda x, y: [x * y],
+    "Pack": lambda *parts: None if parts[0].ndim else [np.stack(parts)],
+    "Sub": lambda x, y: [x - y],
     "Prod": lambda x, axes: [x.prod()] if axes.size else None,
     "Range": lambda *ends: (
         [np.arange(*ends)] if 0 <= ends[0] <= ends[1] <= _MOST_ELEMENTS else None
@@ -49,7 +54,14 @@ def results(op: Operation, inputs: Sequence[Tensor | np.ndarray]) -> list[Any] |
     if op.type == "Identity" and op.inputs[0].dtype == op.outputs[0].dtype != tf.resource:
         return list(inputs) if getattr(inputs[0], "device", None) == op.device else None
     known = [isinstance(each, np.ndarray) for each in inputs]
-    shape = _static_shape(inputs[0]) if op.type in ("Reshape", "Size") else None
+    shape = _static_shape(inputs[0]) if op.type in ("Reshape", "Size", "StridedSlice") else None
+    if (
+        op.type == "StridedSlice"
+        and shape
+        and all(known[1:])
+        and _keeps_all(op, shape[0], *inputs[1:])
+    ):
+        return list(inputs[:1])
     if op.type in ("Sum", "Reshape") and known[1]:
         is_idle = not inputs[1].size if op.type == "Sum" else shape == inputs[1].tolist()
         return list(inputs[:1]) if is_idle else None
@@ -62,12 +74,26 @@ def results(op: Operation, inputs: Sequence[Tensor | np.ndarray]) -> list[Any] |
         found = [_static_shape(each) for each in inputs]
     elif op.type == "Size" and shape is not None:
         found = [np.prod(shape)]
+    elif op.type == "Cast" and getattr(getattr(inputs[0], "op", None), "type", "") == "Const":
+        found = [tf.get_static_value(inputs[0])]
+    elif op.type == "StridedSlice" and all(known) and _masks(op) == {"shrink_axis"}:
+        found = [inputs[0][inputs[1][0]]] if 0 <= inputs[1][0] < len(inputs[0]) else None
     elif op.type in _ARITHMETIC and all(known):
         found = _ARITHMETIC[op.type](*inputs)
     if found is None or any(value is None for value in found):
         return None
     arrays = [np.asarray(value, np.int32) for value in found]
     return arrays if op.outputs[0].shape.is_compatible_with(arrays[0].shape) else None
+
+
+def _masks(op: Operation) -> set[str]:
+    names = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
+    return {name for name in names if op.get_attr(f"{name}_mask")}
+
+
+def _keeps_all(op: Operation, rows: int, _: Any, ends: Any, strides: Any) -> bool:
+    """Whether ``op`` is ``tensor[:count]``, with no rows left out."""
+    return strides.tolist() == [1] and _masks(op) == {"begin"} and ends[0] >= rows
 
 
 def _is_small(tensor: Tensor) -> bool:

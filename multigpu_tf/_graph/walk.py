@@ -12,6 +12,9 @@ from multigpu_tf._graph.compat import Operation, Tensor, Variable, tf
 VARIABLE_OPS = frozenset({"VarHandleOp", "VariableV2", "Variable"})
 _WRITER = re.compile(r"(Resource)?(Assign|Apply|SparseApply|Scatter(?!Nd$)|StridedSliceAssign)")
 _PASSES_HANDLE = frozenset({"Enter", "RefEnter", "Switch", "RefSwitch", "Identity", "RefIdentity"})
+_LIBRARIES = re.compile(
+    r"[/\\](tensorflow(_core)?[/\\](python|contrib)|(tf_)?keras[/\\]|multigpu_tf[/\\]_)|contextlib"
+)
 _CALLS = re.compile(r"(Stateless|Stateful)?(If|While|Case|PartitionedCall)$")
 
 
@@ -19,12 +22,12 @@ _CALLS = re.compile(r"(Stateless|Stateful)?(If|While|Case|PartitionedCall)$")
 def recording_ops() -> Iterator[list[Operation]]:
     """Gives a list that, once the block ends, holds the ops built in it."""
     graph = tf.get_default_graph()
-    before = len(graph.get_operations())
+    before = compat.op_count(graph)
     ops: list[Operation] = []
     try:
         yield ops
     finally:
-        ops += graph.get_operations()[before:]
+        ops += compat.ops_since(graph, before)
 
 
 def ancestors(
@@ -72,6 +75,11 @@ def is_state(op: Operation) -> bool:
     return dtype == tf.resource or dtype != dtype.base_dtype
 
 
+def follows_another(op: Operation) -> bool:
+    """Whether ``op`` is colocated with an op other than itself."""
+    return list(op.colocation_groups()) != [b"loc:@" + op.name.encode()]
+
+
 def own_ops(variable: Variable) -> list[Operation]:
     """The ops that initialize a variable, and that fetch or cache its value."""
     is_resource = compat.is_resource_variable(variable)
@@ -82,6 +90,19 @@ def own_ops(variable: Variable) -> list[Operation]:
 def is_seeded(node: Any) -> bool:
     """Whether a ``NodeDef`` is a random op that repeats its numbers in each session."""
     return "seed2" in node.attr and bool(node.attr["seed"].i or node.attr["seed2"].i)
+
+
+def is_writer(kind: str) -> bool:
+    """Whether an op of this type changes the variable that is its first input."""
+    return bool(_WRITER.match(kind))
+
+
+def users_line(op: Operation) -> str:
+    """The innermost line outside TensorFlow, Keras and this library that led to ``op``."""
+    for path, line, *_ in reversed([tuple(frame)[:2] for frame in op.traceback or ()]):
+        if not _LIBRARIES.search(path):
+            return f"{path}:{line}"
+    return "an unknown line"
 
 
 def variable_behind(tensor: Tensor) -> Operation | None:

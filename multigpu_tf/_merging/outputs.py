@@ -95,6 +95,7 @@ class Merged(NamedTuple):
     weight: Any = None  # of a mean: how much `value` counts against another batch's
     weight_parts: Sequence[Tensor] = ()  # by tower, of a `Mean`
     returned: Sequence[Sequence[Tensor]] = ()  # by tower, the value and any weight as given
+    axis: int = 0  # of a per-row output: where its rows are
 
 
 def merge(name: str, values: Sequence[Any], portions: Sequence[Portion], rows: Any) -> Merged:

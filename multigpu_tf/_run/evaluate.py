@@ -41,6 +41,7 @@ def evaluate(
             values, weights = batch.run(fetches, feed_dict)
             for name, value in zip(names, values):
                 if name in per_row:
+                    value = np.moveaxis(value, outputs[name].axis, 0)
                     require_joinable(name, [part.shape for part in [*per_row[name][:1], value]])
                     per_row[name].append(value)
                 else:
@@ -54,6 +55,8 @@ def evaluate(
             if name in per_row
             else total.result(name)
         )
+        if per_row.get(name):
+            result = np.moveaxis(result, 0, output.axis)
         if output.value.dtype.is_floating:
             result = np.asarray(result, output.value.dtype.as_numpy_dtype)[()]
         results[name] = result

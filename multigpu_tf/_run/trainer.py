@@ -29,9 +29,9 @@ from multigpu_tf._step.apply import Options
 from multigpu_tf._step.program import Program
 from multigpu_tf._step.saving import Savers
 from multigpu_tf._towers import structure
-from multigpu_tf._towers.per_tower import PerTower
 from multigpu_tf._towers.replicate import TowerFunction
 from multigpu_tf._towers.towers import as_towers
+from multigpu_tf._towers.whole_batch import choose_model
 from multigpu_tf._variables import spread
 from multigpu_tf._variables.placement import VariableDevice
 from multigpu_tf._variables.reduce import METHODS
@@ -75,6 +75,8 @@ class Trainer:
         group: a ``multigpu_tf.distributed`` group, whose ranks each pass their own rows.
         precision: ``"bfloat16"`` or ``"float16"`` takes products and convolutions in that type, on
             float32 variables. ``"float16"`` brings ``loss_scale="dynamic"`` unless one is given.
+        whole_batch: as for ``Towers``. With True, ``tower_fn`` is called again only if it asked
+            ``is_training()``, and that call receives the first one's variables.
 
     Attributes:
         towers: a ``Towers`` of the model in training mode, outside any loop.
@@ -102,6 +104,7 @@ class Trainer:
         skip_nonfinite: bool = False,
         group: Member | None = None,
         precision: str | None = None,
+        whole_batch: bool | None = None,
     ) -> None:
         compat.require_graph_mode("Trainer")
         if after_update is not None and not callable(after_update):
@@ -122,7 +125,7 @@ class Trainer:
         peers = peers_of(group)
         variables = spread.choose(resolve(peers.devices(devices)), variable_device)
         self._program = program = Program(
-            PerTower(tower_fn, variables, peers),
+            choose_model(tower_fn, variables, peers, whole_batch),
             variables,
             peers,
             objectives.as_entries(optimizer, var_list),

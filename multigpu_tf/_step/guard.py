@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any, Callable, Iterable, Sequence
 
-from multigpu_tf._graph import compat, edits, rewrites, walk
+from multigpu_tf._graph import compat, edits, frames, rewrites, walk
 from multigpu_tf._graph.compat import Operation, Tensor, Variable, tf
 
 
@@ -63,7 +63,7 @@ class ModelWrites:
         self, ops: Iterable[Operation], update_op: Operation, needed: Sequence[Any]
     ) -> None:
         """``needed`` is all that must be computed before the step can be judged."""
-        writers = [op for op in ops if walk.written_by(op) and compat.loop_context(op) is None]
+        writers = [op for op in ops if walk.written_by(op) and not frames.in_loop(op)]
         early = walk.ancestors(needed) if writers else set()
         updates = walk.ancestors([update_op], lambda op: op not in early) if writers else set()
         self._waiting = [op for op in writers if op in updates]

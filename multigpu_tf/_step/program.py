@@ -9,7 +9,7 @@ from multigpu_tf._feeds.resident import ResidentSupply
 from multigpu_tf._feeds.schema import Schema
 from multigpu_tf._feeds.staged import StagedSupply
 from multigpu_tf._feeds.supply import Supply
-from multigpu_tf._graph import compat, precision, walk, xla
+from multigpu_tf._graph import compat, walk, xla
 from multigpu_tf._graph.compat import Operation, Tensor, tf
 from multigpu_tf._merging.outputs import Merged
 from multigpu_tf._merging.peers import Peers
@@ -59,7 +59,7 @@ class Program:
         self.supply: Supply = self._resident if feed == "resident" else staged
         shards = self.supply.shards._replace(full_batch=batch_size)
         self.step = step = Step(model, shards, entries, options, variables, peers)
-        written = walk.written_by_any(step.replicas.ops[0])
+        written = walk.written_by_any(step.replicas.ops)
         self.model_state = [v for v in tf.global_variables() if v.op in written]
         self.placement = variables.describe([v for o in step.objectives for v in o.variables])
         self.placement += variables.report_fallen(step.needed)
@@ -92,8 +92,7 @@ class Program:
         differs = step.replicas.depends_on_mode or step.is_keyed or bool(self.model_state)
         if not any(self.peers.gather(differs or len(shards.columns) == 1)):
             return step.copy_outputs(shards), step.replicas.layout
-        replicas = model.build(shards, training=False)
-        precision.lower(replicas.ops, step.options.precision, report=False)
+        replicas = model.build(shards, False, step.options.precision)
         return replicas.local, replicas.layout
 
     def _build_loops(self, forms: Sequence[bool]) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any, Iterable, Mapping, Sequence
 from multigpu_tf._checks import warn
 from multigpu_tf._devices.names import host_of
 from multigpu_tf._feeds.shards import Shards
-from multigpu_tf._graph import copying, noise, precision, roles, walk
+from multigpu_tf._graph import copying, noise, roles, walk
 from multigpu_tf._graph.compat import Operation, Tensor, tf
 from multigpu_tf._graph.roles import Role
 from multigpu_tf._merging.outputs import Merged
@@ -42,8 +42,9 @@ class Step:
     ) -> None:
         self.shards, self.options, self._variables = shards, options, variables
         with walk.recording_ops() as ops:
-            self.replicas = model.build(shards, training=True)
-            precision.lower(self.replicas.ops, options.precision)
+            with tf.device(variables.home), roles.building(Role.INPUT):
+                self.batch_number = tf.placeholder_with_default(0, [], "batch_number")
+            self.replicas = model.build(shards, True, options.precision, self.batch_number)
             self.scalars = records.scalars(self.replicas.local)
             self.objectives = [entry.resolve(self.replicas) for entry in entries]
             self.losses = [name for objective in self.objectives for name in objective.losses]
@@ -52,14 +53,13 @@ class Step:
                     is_dynamic = options.loss_scale == "dynamic"
                     self.scale = DynamicScale() if is_dynamic else FixedScale(options.loss_scale)
                     self.accumulator = Accumulator() if options.accumulate > 1 else OneBatch()
-                    self.batch_number = tf.placeholder_with_default(0, [], "batch_number")
                 self._build(variables, peers)
         with walk.recording_ops() as later:
             variables.gather_updates(ops)
             self.needed = needed = walk.ancestors([self.record])
             seeded = noise.seeded(needed)
             self.unkeyed_noise = noise.key_by_batch(seeded, set(ops), self.batch_number)
-        self.is_keyed = len(seeded) > len(self.unkeyed_noise)
+        self.is_keyed = len(seeded) > len(self.unkeyed_noise) or self.batch_number.op in needed
         self.written = walk.written_by_any(needed)
         self._inputs = [*shards.tensors(), self.batch_number, self.accumulator.closes]
         self._own = {*ops, *later}
@@ -84,8 +84,7 @@ class Step:
             loss = clipping.add_scalars([replicas.local[name].value for name in self.losses])
             measured = records.measurements(replicas.local)
             gradients = [values_of(g) for each in partials for g in each.gradients if g is not None]
-            model_ops = [op for ops in replicas.ops for op in ops]
-            writes = guard.ModelWrites(model_ops, replicas.update_op, [*measured, *gradients])
+            writes = guard.ModelWrites(replicas.ops, replicas.update_op, [*measured, *gradients])
 
             partials, loss = self.accumulator.add(partials, loss, measured)
             with self.accumulator.closing():
@@ -107,7 +106,7 @@ class Step:
 
             updates = [replicas.update_op] if replicas.update_op.control_inputs else []
             written = walk.written_by_any(
-                walk.ancestors([*updates, *measured], set(model_ops).__contains__)
+                walk.ancestors([*updates, *measured], set(replicas.ops).__contains__)
             )
             application = Application(pending, options, written)
             writes.start_after([verdict.yes.op])
@@ -179,7 +178,7 @@ class Step:
         self, ops: set[Operation], given: Iterable[tuple[Tensor, Tensor]], full_batch: bool
     ) -> copying.Copy:
         # Buffers take many ops to build, which only a training step repays.
-        reads = self._variables.reads_for_copy(self.replicas.ops, ops, self.record.op in ops)
+        reads = self._variables.reads_for_copy(self.replicas.reads(), ops, self.record.op in ops)
         return copying.Copy(
             ops - {old.op for old, _ in reads}, [*given, *reads], full_batch=full_batch
         )

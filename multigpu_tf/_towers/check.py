@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, Mapping
+from typing import Any, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -11,13 +11,13 @@ from multigpu_tf._devices.config import session_config
 from multigpu_tf._devices.names import Devices, resolve
 from multigpu_tf._feeds.schema import Schema
 from multigpu_tf._graph import walk
-from multigpu_tf._graph.compat import Operation, tf
+from multigpu_tf._graph.compat import Operation, Variable, tf
 from multigpu_tf._merging.peers import Peers
 from multigpu_tf._merging.rules import MAX, MEAN, MIN, ROWS
 from multigpu_tf._towers.inputs import as_shards
 from multigpu_tf._towers.model import Replicas
-from multigpu_tf._towers.per_tower import PerTower
 from multigpu_tf._towers.replicate import TowerFunction
+from multigpu_tf._towers.whole_batch import WholeBatch, choose_model
 from multigpu_tf._variables import slices
 from multigpu_tf._variables.placement import Variables
 
@@ -29,7 +29,7 @@ _RANDOM = (
 )
 _BATCH_NORM = (
     "batch normalization, or another statistic of the batch, sees only one tower's rows. "
-    "Use sync_batch_norm or batch_mean"
+    "Pass whole_batch=True, or use sync_batch_norm or batch_mean"
 )
 _SUMMED = (
     "{} is a sum over rows, but scalars are merged as means. Use tf.reduce_mean, or wrap it in Sum"
@@ -43,6 +43,8 @@ _NOT_A_MEAN = (
     "a scalar is not a plain mean over rows. If it compares rows with each other, a tower sees "
     "only its own; if it is a masked or weighted mean, return Mean(value, weight)"
 )
+_STATE = "UPDATE_OPS follow the rows of tower 0 alone. Pass whole_batch=True, or use batch_mean"
+_WHOLE = "rounding, in a model that magnifies it, or an op whose result is not repeatable"
 _NOT_ROWS = "{} does not have one entry per row, so concatenating is wrong. Wrap it in First or Sum"
 
 
@@ -53,8 +55,9 @@ def check_towers(
     *,
     dtypes: Mapping[str, Any] | None = None,
     tolerance: float | None = None,
+    whole_batch: bool | None = None,
 ) -> None:
-    """Checks that the towers give one device's outputs and gradients on ``batch``.
+    """Checks that the towers give one device's outputs, gradients and updates on ``batch``.
 
     It builds a graph of its own, so ``tower_fn`` must not use tensors or layers of another. Every
     floating-point scalar output is treated as a loss. The trainable variables are nudged off their
@@ -71,6 +74,7 @@ def check_towers(
         dtypes: by column, a dtype to use in place of the batch's.
         tolerance: the difference allowed, relative to a tensor's largest value. By default it
             follows the model's precision.
+        whole_batch: as for ``Towers``.
 
     Raises:
         AssertionError: naming what differs, and the likely cause.
@@ -81,12 +85,17 @@ def check_towers(
     with tf.Graph().as_default():
         tf.set_random_seed(0)
         inputs = {name: schema.placeholder(name) for name in columns}
-        model = PerTower(tower_fn, Variables(names), Peers())
+        model = choose_model(tower_fn, Variables(names), Peers(), whole_batch or False)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             one = model.build(as_shards(inputs, names[:1])[0], True)
         many = model.build(as_shards(inputs, names)[0], True)
-        fetches = [_comparable(one), _comparable(many), {n: m.own for n, m in many.local.items()}]
+        # Only the towers' noise can be repeated, so a model with noise is compared to one tower.
+        if isinstance(model, WholeBatch) and not _draws(model.original.ops):
+            one = model.original
+        own = {} if whole_batch else {name: merged.own for name, merged in many.local.items()}
+        state = _updated([one, many])
+        fetches = [_comparable(one), _comparable(many), own]
         nudges = [
             tf.assign_add(v, tf.random_normal(v.shape, stddev=0.01, dtype=v.dtype.base_dtype))
             for v in tf.trainable_variables()
@@ -96,7 +105,13 @@ def check_towers(
             sess.run([tf.global_variables_initializer(), tf.local_variables_initializer()])
             sess.run([tf.tables_initializer(), nudges])
             feed_dict = {inputs[name]: column for name, column in columns.items()}
+            before = sess.run(state)
             expected, got, own = sess.run(fetches, feed_dict)
+            for replicas, found in [(one, expected), (many, got)] if state else ():
+                for name, variable in state.items():
+                    sess.run(variable.initializer, {variable.initializer.inputs[1]: before[name]})
+                sess.run(replicas.update_op, feed_dict)
+                found.update({("", name): value for name, value in sess.run(state).items()})
 
     if tolerance is None:
         sizes = [
@@ -109,7 +124,9 @@ def check_towers(
     differing = _differences(expected, got, tolerance)
     if differing:
         rows = len(next(iter(columns.values())))
-        cause = _likely_cause(one, differing, expected, own, rows, tolerance)
+        cause = (
+            _WHOLE if whole_batch else _likely_cause(one, differing, expected, own, rows, tolerance)
+        )
         listed = "\n".join(f"  {_label(key)}: {how}" for key, how in list(differing.items())[:20])
         raise AssertionError(
             f"{len(names)} towers differ from one device in:\n{listed}\nLikely cause: {cause}."
@@ -133,11 +150,23 @@ def _comparable(towers: Replicas) -> dict[tuple[str, str], Any]:
     return found
 
 
+def _updated(models: Sequence[Replicas]) -> dict[str, Variable]:
+    written = walk.written_by_any(walk.ancestors([each.update_op for each in models]))
+    return {v.op.name: v for v in tf.global_variables() + tf.local_variables() if v.op in written}
+
+
+def _draws(ops: Iterable[Operation]) -> bool:
+    types = walk.op_types(ops)
+    return any("Random" in kind or kind in ("Multinomial", "TruncatedNormal") for kind in types)
+
+
 def _ops_behind(one: Replicas, names: list[str]) -> set[Operation]:
-    return walk.ancestors([one.local[n].own[0] for n in names], set(one.ops[0]).__contains__)
+    return walk.ancestors([one.local[n].own[0] for n in names], set(one.ops).__contains__)
 
 
 def _label(key: tuple[str, str]) -> str:
+    if not key[0]:
+        return f"the update of {key[1]!r}"
     return f"the gradient of {key[0]!r} for {key[1]!r}" if key[1] else f"output {key[0]!r}"
 
 
@@ -178,10 +207,12 @@ def _likely_cause(
     rows: int,
     tolerance: float,
 ) -> str:
-    names = list(dict.fromkeys(name for name, _ in differing))
+    names = list(dict.fromkeys(name for name, _ in differing if name))
+    if not names:
+        return _STATE
     ops = _ops_behind(one, names)
     types = walk.op_types(ops)
-    if any("Random" in kind or kind in ("Multinomial", "TruncatedNormal") for kind in types):
+    if _draws(ops):
         return _RANDOM
     for name in names:
         whole, parts = expected[name, ""], own[name][:rows]

@@ -15,9 +15,12 @@ _local = threading.local()
 class Tower(Portion):
     """One call of the tower function, and what it built."""
 
-    def __init__(self, index: int, device: str, share: float | Tensor, training: bool) -> None:
+    def __init__(
+        self, index: int, device: str, share: float | Tensor, training: bool, is_whole: bool
+    ) -> None:
         super().__init__(device, share)
         self.index = index
+        self.is_whole = is_whole  # whether it stands for all towers, and sees the whole batch
         self.training, self.asked_mode = training, False
         self.graph = tf.get_default_graph()
         self.anchor: Operation = None  # runs whenever the tower does
@@ -60,7 +63,10 @@ def tower_index() -> int:
     >>> sess.run(towers.outputs["by"]).tolist()
     [0.0, 0.0, 1.0]
     """
-    return _require("tower_index()").index
+    tower = _require("tower_index()")
+    if tower.is_whole:
+        raise RuntimeError("with whole_batch=True the function sees all rows, so it has no index")
+    return tower.index
 
 
 def is_training() -> bool:

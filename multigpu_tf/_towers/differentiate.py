@@ -58,9 +58,9 @@ def by_tower(
     for tower, pairs in zip(towers, seeded):
         with tf.device(tower.device), tf.name_scope(f"tower_{tower.index}/"):
             own = _backward(pairs, variables, optimizer, scale, colocate=False)
-            gradients.append(
-                [rewrites.joined_products(g) if isinstance(g, tf.Tensor) else g for g in own]
-            )
+            if not tower.is_whole:  # joining factors along the rows would gather them
+                own = [rewrites.joined_products(g) if isinstance(g, tf.Tensor) else g for g in own]
+            gradients.append(own)
     return gradients
 
 

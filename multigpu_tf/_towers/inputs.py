@@ -116,7 +116,7 @@ def _pad(shards: list[dict[str, Tensor]]) -> Shards:
             first = first or {name: _first_row([s[name] for s in shards]) for name in shard}
             shard = {name: _or_else(tensor, first[name], size) for name, tensor in shard.items()}
         padded.append(shard)
-    return Shards(padded, *_shares(sizes))
+    return Shards(padded, *_shares(sizes), is_balanced=False)
 
 
 def _first_row(parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

@@ -17,7 +17,7 @@ class Replicas(abc.ABC):
     local: Mapping[str, Merged]  # the outputs by name, over this process's towers
     outputs: Mapping[str, Merged]  # the same, over all ranks
     layout: Any  # how the outputs nest
-    ops: list[list[Operation]]  # the model's own, by tower
+    ops: list[Operation]  # the model's own
     depends_on_mode: bool  # whether it asked is_training()
     update_op: Operation  # changes the model's state, once
 
@@ -36,6 +36,14 @@ class Replicas(abc.ABC):
         It has one entry or, when ``accumulating``, one for each weight among the losses. If an
         ``optimizer`` is given, its ``compute_gradients`` does the differentiating.
         """
+
+    @abc.abstractmethod
+    def reads(self) -> Sequence[Mapping[Operation, Tensor]]:
+        """By tower and variable, a read that any other read of that variable could stand in for."""
+
+    @abc.abstractmethod
+    def own_outputs(self, tower: int) -> dict[str, Tensor]:
+        """By name, one tower's outputs, were it the only one."""
 
     def loss_names(self, loss: str | Sequence[str]) -> list[str]:
         """A name or a list of names, checked."""
@@ -56,5 +64,10 @@ class Replicas(abc.ABC):
 
 class Model(abc.ABC):
     @abc.abstractmethod
-    def build(self, shards: Shards, training: bool) -> Replicas:
-        """The model on ``shards``. All builds share their variables."""
+    def build(
+        self, shards: Shards, training: bool, precision: str = "float32", tick: Tensor | None = None
+    ) -> Replicas:
+        """The model on ``shards``. All builds share their variables.
+
+        ``tick`` numbers the batches, for a model that draws its seeded noise from that.
+        """

@@ -5,44 +5,59 @@ from __future__ import annotations
 from typing import Any, Mapping, Sequence
 
 from multigpu_tf._feeds.shards import Shards
-from multigpu_tf._graph import roles
-from multigpu_tf._graph.compat import Tensor, Variable, tf
+from multigpu_tf._graph import roles, walk
+from multigpu_tf._graph.compat import Operation, Tensor, Variable, tf
+from multigpu_tf._graph.precision import lower
 from multigpu_tf._merging.outputs import merge
 from multigpu_tf._merging.peers import Peers
 from multigpu_tf._merging.rules import MEAN, ROWS, SUM
-from multigpu_tf._towers import differentiate, sharing, structure
+from multigpu_tf._towers import differences, differentiate, sharing, structure
 from multigpu_tf._towers.context import Tower
 from multigpu_tf._towers.model import Model, Replicas
 from multigpu_tf._towers.replicate import Replicator, TowerFunction
 from multigpu_tf._towers.statistics import join_sums
+from multigpu_tf._variables import crossings
 from multigpu_tf._variables.placement import Variables
 from multigpu_tf._variables.slices import Partial, as_dtype
 
 
 class PerTower(Model):
-    def __init__(self, tower_fn: TowerFunction, variables: Variables, peers: Peers) -> None:
-        self._replicator = Replicator(tower_fn, variables)
-        self._variables = variables
-        self._peers = peers
+    """Args:
+    whole_batch: True if the one shard is the whole batch; None to warn where towers would differ
+        from one device.
+    """
 
-    def build(self, shards: Shards, training: bool) -> Replicas:
+    def __init__(
+        self, tower_fn: TowerFunction, variables: Variables, peers: Peers, whole_batch: bool | None
+    ) -> None:
+        self._replicator = Replicator(tower_fn, variables, in_order=bool(whole_batch))
+        self._variables, self._peers, self._whole_batch = variables, peers, whole_batch
+
+    def build(
+        self, shards: Shards, training: bool, precision: str = "float32", tick: Tensor | None = None
+    ) -> Replicas:
         is_first = self._replicator.calls == 0
         towers: list[Tower] = []
         for device, share, shard in zip(self._variables.devices, shards.shares, shards.columns):
-            tower = Tower(len(towers), device, share, training)
+            tower = Tower(len(towers), device, share, training, bool(self._whole_batch))
             self._replicator.call(tower, shard, self._peers.rank)
             if not isinstance(tower.outputs, Mapping):
                 tower.outputs = {"loss": tower.outputs}
             towers.append(tower)
         with roles.building(roles.Role.REDUCTION):
             replicas = _TowerReplicas(towers, shards, self._variables, self._peers)
-        sharing.update_once(towers, replicas.local)
-        self._variables.deliver(replicas.ops)
         towers_on_all_ranks = len(towers) * self._peers.size
         if towers_on_all_ranks > 1:
             sharing.require_use_of_shard(towers[0], replicas.local)
+            if self._whole_batch is None and is_first:
+                replicas.may_warn = not differences.warn_of_model(towers[0], replicas.local)
+        sharing.update_once(towers, replicas.local)
+        by_tower = [tower.ops for tower in towers]
+        self._variables.deliver(by_tower)
         if is_first and training:
             sharing.warn_of_stray_writes(towers, replicas.local)
+        lower(by_tower, precision, report=is_first)
+        replicas.ops = [op for ops in by_tower for op in ops]
         return replicas
 
 
@@ -56,7 +71,7 @@ class _TowerReplicas(Replicas):
             variables,
             peers,
         )
-        self.ops = [tower.ops for tower in towers]
+        self.may_warn = False  # whether a difference from one device is still to be reported
         self.depends_on_mode = any(tower.asked_mode for tower in towers)
         self.layout = structure.map_leaves(lambda *_: None, towers[0].outputs)
         by_tower = [structure.leaves(tower.outputs) for tower in towers]
@@ -81,6 +96,12 @@ class _TowerReplicas(Replicas):
         join_sums(towers, peers)
         with tf.device(variables.home):
             self.update_op = tf.group(towers[0].updates, name="update_ops")
+
+    def reads(self) -> Sequence[Mapping[Operation, Tensor]]:
+        return crossings.plain_reads([tower.ops for tower in self._towers])
+
+    def own_outputs(self, tower: int) -> dict[str, Tensor]:
+        return {name: output.own[tower] for name, output in self.local.items()}
 
     def gradient(
         self,
@@ -120,12 +141,18 @@ class _TowerReplicas(Replicas):
                 factor, is_weighted = self._row_share, tf.is_tensor(self._row_share)
                 weight = factor if is_weighted else None
             seed = _product(scale, factor)
-            if is_coupled:
-                by_tower = differentiate.jointly(self._towers, merged, variables, optimizer, seed)
-            else:
-                by_tower = differentiate.by_tower(
-                    self._towers, merged, variables, optimizer, seed, is_local
-                )
+            with walk.recording_ops() as built:
+                if is_coupled:
+                    by_tower = differentiate.jointly(
+                        self._towers, merged, variables, optimizer, seed
+                    )
+                else:
+                    by_tower = differentiate.by_tower(
+                        self._towers, merged, variables, optimizer, seed, is_local
+                    )
+            # One backward pass over all towers gives the optimizer a process's whole gradient.
+            if self.may_warn and optimizer is not None and len(by_tower) * self._peers.size != 1:
+                self.may_warn = not differences.warn_of_optimizer(optimizer, by_tower[0], built)
             gradients = self._variables.add_up(by_tower, variables, method)
             with roles.building(roles.Role.REDUCTION), tf.device(self._variables.home):
                 partial = Partial(gradients, variables, weight, is_weighted)

@@ -11,6 +11,7 @@ from multigpu_tf._graph.compat import Operation, Tensor, Variable, tf
 from multigpu_tf._graph.copying import Copy
 from multigpu_tf._towers import context, sharing, view
 from multigpu_tf._towers.context import Tower
+from multigpu_tf._towers.handouts import Handouts
 from multigpu_tf._variables.placement import Variables
 
 TowerFunction = Callable[[Dict[str, Tensor]], Any]
@@ -32,13 +33,15 @@ class Replicator:
     """The first call creates the variables.
 
     Later calls reuse them, and see the same collections and scope names as the first did.
+    With ``in_order``, one that creates a variable anew receives the first call's instead.
     """
 
-    def __init__(self, tower_fn: TowerFunction, variables: Variables) -> None:
+    def __init__(self, tower_fn: TowerFunction, variables: Variables, in_order: bool) -> None:
         if not callable(tower_fn):
             raise TypeError(f"tower_fn must be a function, got {type(tower_fn).__name__}")
         self._tower_fn = tower_fn
         self._variables = variables
+        self._handouts = Handouts() if in_order else None
         self._graph = tf.get_default_graph()
         self._graph_seed = self._graph.seed
         self._collections_before = view.snapshot(self._graph)
@@ -56,7 +59,7 @@ class Replicator:
 
     def call(self, tower: Tower, shard: Mapping[str, Tensor], rank: int) -> None:
         seed_shift = (self.calls + 4096 * rank) * _SEED_STRIDE
-        with tf.device(tower.device):
+        with tf.device(tower.device), compat.steady_op_seeds(self._graph, self.calls == 0):
             if self.calls == 0:
                 self._first_call(tower, shard, seed_shift)
             else:
@@ -138,6 +141,8 @@ class Replicator:
         # grows during its later calls.
         if compat.inside_template():
             self._held.add(len(self.made))
+        if self._handouts is not None:
+            self._handouts.note(variable)
         self.made.append(_Made(variable, keys, walk.own_ops(variable)))
         return variable
 
@@ -148,6 +153,13 @@ class Replicator:
         which those are, and that call lacked their regularizers.
         """
         seen = set(self._held)
+        taken: set[Operation] = set()
+
+        def stand_in(name: str, wanted: Mapping[str, Any]) -> Variable:
+            variable = self._handouts.take(wanted, taken) if self._handouts else None
+            if variable is None:
+                raise _unshared(name) from None
+            return variable
 
         def get_variable(getter: Any, name: str, *args: Any, **kwargs: Any) -> Variable:
             try:
@@ -155,23 +167,24 @@ class Replicator:
             except ValueError as error:
                 if "does not exist" not in str(error):
                     raise
-                raise _unshared(name) from None
+                return stand_in(name, kwargs)
             for index in self._asked_as.get(name, ()):
                 if index not in seen:
                     seen.add(index)
+                    taken.add(self.made[index].variable.op)
                     self._replay_creation(self.made[index], tower)
             return variable
 
-        def refuse(_: Any, **kwargs: Any) -> None:
+        def create(_: Any, **kwargs: Any) -> Variable:
             scope = _name_prefix(self._graph)[len(tower.prefix) :]
-            raise _unshared(scope + (kwargs.get("name") or "Variable"))
+            return stand_in(scope + (kwargs.get("name") or "Variable"), kwargs)
 
         tower.get_variable = get_variable
         counts = dict(compat.scope_counts())
         try:
             _set_scope_counts(self._scope_counts_before)
             with view.wound_back(self._graph, self._collections_before):
-                with tf.name_scope(f"tower_{tower.index}"), tf.variable_creator_scope(refuse):
+                with tf.name_scope(f"tower_{tower.index}"), tf.variable_creator_scope(create):
                     self._run(tower, shard, seed_shift, reuse=True)
         except Exception:
             # The missing regularizers may be why it failed.

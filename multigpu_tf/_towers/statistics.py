@@ -54,8 +54,8 @@ def join_sums(towers: Sequence[Tower], peers: Peers) -> None:
 def batch_mean(x: Any, axis: Any = 0) -> Tensor:
     """The mean over the whole batch, across all towers and ranks, with the exact gradient.
 
-    Every tower must make the same calls, outside any ``tf.cond`` or loop. Outside a tower function
-    this is ``tf.reduce_mean``.
+    Every tower must make the same calls, outside any ``tf.cond`` or loop. Outside a tower function,
+    and with ``whole_batch=True``, this is ``tf.reduce_mean``.
 
     >>> towers = mg.Towers(lambda shard: {"x": shard["x"] - mg.batch_mean(shard["x"])}, data, 2)
     >>> sess.run(towers.outputs["x"]).tolist()
@@ -73,7 +73,7 @@ def batch_mean(x: Any, axis: Any = 0) -> Tensor:
     if x.shape.ndims == 0 or not (axis is None or 0 in axis or -(x.shape.ndims or 0) in axis):
         raise ValueError(f"batch_mean must cover the rows: got axis={axis} for shape {x.shape}")
     tower = context.current()
-    if tower is None:
+    if tower is None or tower.is_whole:
         return tf.reduce_mean(x, axis)
     with tf.name_scope("batch_mean"):
         local = tf.reduce_sum(widen(x), axis)

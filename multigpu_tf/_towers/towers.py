@@ -14,8 +14,8 @@ from multigpu_tf._merging.peers import Member, Peers, peers_of
 from multigpu_tf._towers import structure
 from multigpu_tf._towers.inputs import as_shards
 from multigpu_tf._towers.model import Replicas
-from multigpu_tf._towers.per_tower import PerTower
 from multigpu_tf._towers.replicate import TowerFunction
+from multigpu_tf._towers.whole_batch import choose_model
 from multigpu_tf._variables import spread
 from multigpu_tf._variables.placement import VariableDevice
 from multigpu_tf._variables.reduce import METHODS
@@ -25,8 +25,8 @@ from multigpu_tf._variables.slices import Gradient
 class Towers:
     """One copy of a model per device, which together act as one device on the whole batch.
 
-    Per-tower batch norm, random masks and losses that compare rows cannot be the same as on one
-    device; ``check_towers`` shows such differences.
+    With ``whole_batch=True`` that holds for any model. Otherwise each copy sees only its own rows,
+    and a warning says so where that changes the result, as in batch norm or a masked mean.
 
     >>> towers = mg.Towers(tower, data, devices=2)
     >>> update = v1.train.GradientDescentOptimizer(0.5).apply_gradients(towers.gradients())
@@ -45,11 +45,13 @@ class Towers:
             spread over the devices, and a smaller one lives with tower 0.
         group: a ``multigpu_tf.distributed`` group. Every rank must then build the same towers,
             and fetch merged outputs and gradients at the same steps.
+        whole_batch: True calls ``tower_fn`` once, on all rows, and spreads its ops as
+            ``parallelize`` does. False is the default without its warning.
 
     Attributes:
         outputs: the merged outputs. Scalars are row-weighted means and other tensors are
             concatenated, unless wrapped in ``Mean``, ``Sum``, ``Min``, ``Max`` or ``First``.
-        update_op: runs the ``UPDATE_OPS`` that tower 0 added.
+        update_op: runs the ``UPDATE_OPS`` that tower 0, or the call on the whole batch, added.
         devices: each tower's device.
         shares: each tower's fraction of the rows: the ``weights`` for ``average_gradients``.
 
@@ -67,13 +69,14 @@ class Towers:
         training: bool = True,
         variable_device: VariableDevice = None,
         group: Member | None = None,
+        whole_batch: bool | None = None,
     ) -> None:
         compat.require_graph_mode("Towers")
         peers = peers_of(group)
         shards, names = as_shards(
             inputs, devices if isinstance(inputs, Feed) else peers.devices(devices)
         )
-        model = PerTower(tower_fn, spread.choose(names, variable_device), peers)
+        model = choose_model(tower_fn, spread.choose(names, variable_device), peers, whole_batch)
         self._show(model.build(shards, training), names, shards.shares, peers)
 
     def _show(
@@ -90,8 +93,7 @@ class Towers:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         """Tower ``index``'s own outputs, as tensors."""
-        own = {name: output.own[index] for name, output in self._replicas.local.items()}
-        return structure.fill(self._replicas.layout, own)
+        return structure.fill(self._replicas.layout, self._replicas.own_outputs(index))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return (self[index] for index in range(len(self)))

@@ -9,6 +9,7 @@ from typing import (
     Container,
     ContextManager,
     Iterable,
+    Mapping,
     Optional,
     Sequence,
     Union,
@@ -45,6 +46,13 @@ class Variables:
     def deliver(self, by_tower: Sequence[list[Operation]]) -> None:
         """Routes the variables to the towers' ops, before those are differentiated."""
 
+    def relay(self, variable: Operation, value: Tensor) -> list[Tensor] | None:
+        """``value`` on each tower, if that variable should not go straight to all of them."""
+        return None
+
+    def adopt(self, slots: Mapping[Operation, Operation]) -> None:
+        """Moves variables of a finished optimizer to the variables that they are for."""
+
     def gather_updates(self, built: Sequence[Operation]) -> None:
         """Moves each variable's update, and its optimizer state, to the variable."""
 
@@ -56,13 +64,15 @@ class Variables:
             return sum_gradients(list(zip(*by_tower)), variables, method)
 
     def reads_for_copy(
-        self, by_tower: Sequence[Sequence[Operation]], copied: Container[Operation], bundle: bool
+        self,
+        reads: Sequence[Mapping[Operation, Tensor]],
+        copied: Container[Operation],
+        bundle: bool,
     ) -> list[tuple[Tensor, Tensor]]:
         """What a copy of the towers should take in place of their reads of variables.
 
         The towers themselves cannot: a gradient through a buffer would be 0 where it was None.
         """
-        reads = crossings.plain_reads(by_tower)
         return crossings.shared_reads(
             self.devices,
             [{v: t for v, t in each.items() if t.op in copied} for each in reads],

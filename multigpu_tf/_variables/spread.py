@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Container, Sequence
+from typing import Container, Mapping, Sequence
 
 from multigpu_tf._devices.names import canonical
 from multigpu_tf._graph import compat, edits, roles, walk
@@ -26,7 +26,7 @@ class Spread(Variables):
         self._owners = list(dict.fromkeys(map(canonical, devices)))
         self._sliced: set[Operation] = set()
         self._tables: list[Operation] = []
-        self._is_spread = False
+        self._is_spread = self._may_move = False
         self._why = "as there is one device"
 
     def place(self, model: Sequence[Operation], built: Sequence[Operation]) -> None:
@@ -59,7 +59,7 @@ class Spread(Variables):
             {op: self._owners[at] for op, at in zip(loads, owners) if loads[op].owner is None},
             built,
         )
-        self._is_spread = True
+        self._is_spread, self._may_move = True, not is_open
         self._tables = [op for op, load in loads.items() if not load.crosses and op.device]
         crossing = sum(load.size for load in loads.values() if load.crosses)
         if len(self.devices) == len(self._owners) > 2 and crossing >= SPREAD_BYTES:
@@ -78,11 +78,23 @@ class Spread(Variables):
         for variable in sorted(self._sliced, key=compat.op_number):
             if all(variable in each for each in reads):
                 values = [each[variable] for each in reads]
-                source = values.pop(self._owners.index(canonical(variable.device)))
-                with roles.building(roles.Role.DELIVERY):
-                    copies = relay.broadcast(source, self._helpers(variable.device))
-                for old, new in zip(values, copies):
-                    edits.redirect(old, new)
+                source = values[self._owners.index(canonical(variable.device))]
+                for old, new in zip(values, self.relay(variable, source) or ()):
+                    if old is not source:
+                        edits.redirect(old, new)
+
+    def relay(self, variable: Operation, value: Tensor) -> list[Tensor] | None:
+        if variable not in self._sliced:
+            return None
+        with roles.building(roles.Role.DELIVERY):
+            copies = relay.broadcast(value, self._helpers(variable.device))
+        copies.insert(self._owners.index(canonical(variable.device)), value)
+        return copies
+
+    def adopt(self, slots: Mapping[Operation, Operation]) -> None:
+        if self._is_spread and self._may_move:
+            free = [op for op in slots if not op.device and not walk.follows_another(op)]
+            edits.move({op: slots[op].device for op in free if slots[op].device}, ())
 
     def add_up(
         self, by_tower: Sequence[Sequence[Gradient]], variables: Sequence[Variable], method: str

@@ -27,7 +27,8 @@ SIGNATURES = {
     "StagedFeed.steps": STEPS,
     "ResidentFeed": FEED,
     "ResidentFeed.steps": STEPS,
-    "Towers": "tower_fn, inputs, devices=None, *, training=True, variable_device=None, group=None",
+    "Towers": "tower_fn, inputs, devices=None, *, training=True, variable_device=None, group=None, "
+    "whole_batch=None",
     "Towers.gradients": "self, loss='loss', var_list=None, *, optimizer=None, method='auto'",
     "Mean": "value, weight=1",
     "Sum": "value, *, axis=None",
@@ -37,15 +38,18 @@ SIGNATURES = {
     "History": "",
     "History.examples_per_second": None,
     "History.path": None,
+    "parallelize": "fetches, inputs, devices=None, *, group=None",
+    "plan": "fetches, inputs, devices=None",
+    "Plan": None,
     "tower_index": "",
     "is_training": "",
     "batch_mean": "x, axis=0",
     "sync_batch_norm": "x, *, name, momentum=0.99, epsilon=0.001, training=None",
-    "check_towers": "tower_fn, batch, devices, *, dtypes=None, tolerance=None",
+    "check_towers": "tower_fn, batch, devices, *, dtypes=None, tolerance=None, whole_batch=None",
     "Trainer": "tower_fn, optimizer, example, batch_size, devices=None, *, feed='auto', "
     "method='auto', jit=False, dtypes=None, variable_device=None, var_list=None, "
     "global_step=None, after_update=None, clip_norm=None, accumulate=1, loss_scale=None, "
-    "skip_nonfinite=False, group=None, precision=None",
+    "skip_nonfinite=False, group=None, precision=None, whole_batch=None",
     "Trainer.fit": "self, sess, data, epochs=1, *, shuffle=True, seed=None, feed_dict=None, "
     "max_steps=None, on_epoch=None, validation=None, checkpoint_dir=None, checkpoint_every=None, "
     "resume=False, saver=None, log_dir=None, timeline=None, progress=None, read_ahead=None",

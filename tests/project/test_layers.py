@@ -16,6 +16,7 @@ LAYERS = [
     {"_variables"},
     {"_merging"},
     {"_feeds"},
+    {"_partition"},
     {"_towers"},
     {"_step"},
     {"_run"},

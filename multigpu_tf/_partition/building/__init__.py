@@ -1,0 +1,1 @@
+"""Builds the ops that the nodes' plans call for."""

@@ -1,0 +1,93 @@
+"""Where the ops that run once go. Work on a variable, or on its gradient, goes to the variable."""
+
+from __future__ import annotations
+
+import collections
+from typing import Hashable, Mapping, Sequence
+
+from multigpu_tf._devices import names as device_names
+from multigpu_tf._graph import compat
+from multigpu_tf._graph.compat import Operation, tf
+from multigpu_tf._partition import nodes, sizes
+from multigpu_tf._partition.nodes import Node, Value
+from multigpu_tf._partition.rules.indexing import LOOKUPS
+
+
+class Homes:
+    """Attributes:
+    owners: the one trained variable, if there is one, that a node or a value belongs with.
+    slots: the same for other variables, such as those of a hand-written optimizer.
+    """
+
+    def __init__(
+        self, ordered: Sequence[Node], devices: Sequence[str], gradients: Mapping[Value, Operation]
+    ) -> None:
+        self._devices, self._host = devices, device_names.host_of(devices[0])
+        self._kernels: dict[Hashable, bool] = {}
+        self._has_gpus = device_names.is_gpu(devices[0]) and compat.device_count("GPU") > 0
+        links: dict[Hashable, list[Hashable]] = collections.defaultdict(list)
+
+        def link(first: Hashable, second: Hashable) -> None:
+            links[first].append(second)
+            links[second].append(first)
+
+        for value, variable in gradients.items():
+            link(value, variable)
+        for node in ordered:
+            if node.inputs and not (node.plan.on_towers and node.type != "AddN"):
+                for value in [*node.inputs, *node.outputs]:
+                    variable = nodes.variable_of(value)
+                    if variable is not None and variable.get_attr("shape").dim:
+                        link(node, variable)
+                    elif _is_like_a_weight(value):
+                        link(node, value)
+        trained = {variable.op for variable in tf.trainable_variables()}
+        self.owners: dict[Hashable, Operation] = {}
+        while links:
+            part = [next(iter(links))]
+            for member in part:
+                part += links.pop(member, ())
+            found = {each for each in part if isinstance(each, tf.Operation)} & trained
+            if len(found) == 1:
+                self.owners.update(dict.fromkeys(part, *found))
+        self.owners.update(gradients)  # type: ignore[arg-type]
+        self.slots = {
+            op: owner
+            for op, owner in self.owners.items()
+            if isinstance(op, tf.Operation) and op is not owner
+        }
+
+    def device(self, node: Node, tower: int | None) -> str:
+        """For a tower's copy of the node, or with None for the only one."""
+        variable = nodes.variable_of(node.inputs[0]) if node.type in LOOKUPS else None
+        if variable is not None and not node.inputs[0].node.plan.on_towers:
+            return variable.device or ("" if node.inputs[0].is_handle else self._devices[0])
+        if tower is not None:
+            return self._if_able(node, self._devices[tower])
+        for value in node.inputs if not node.plan.on_towers else ():
+            if value.is_handle:  # TensorFlow puts the op with what the handle refers to
+                variable = nodes.variable_of(value)
+                return "" if variable is None else variable.device
+        asked = node.definition.device
+        if tf.DeviceSpec.from_string(asked).device_type and not node.plan.on_towers:
+            if device_names.canonical(asked) != device_names.canonical(self._devices[0]):
+                return asked
+        return self._if_able(node, self.of(node))
+
+    def of(self, member: Node | Value) -> str:
+        return (member in self.owners and self.owners[member].device) or self._devices[0]
+
+    def _if_able(self, node: Node, device: str) -> str:
+        """``device``, or the host if there is no kernel for the op."""
+        if not self._has_gpus or node.type in nodes.PLUMBING:
+            return device
+        key = node.type, *(value.dtype for value in [*node.inputs, *node.outputs])
+        if key not in self._kernels:
+            self._kernels[key] = compat.has_kernel(node.type, "GPU", node.definition.attr)
+        return device if self._kernels[key] or not device_names.is_gpu(device) else self._host
+
+
+def _is_like_a_weight(value: Value) -> bool:
+    size = sizes.product(value.dims or ())
+    is_large = isinstance(size, int) and size not in (0, 1) and value.numbers is None
+    return is_large and not value.fact.has_rows and bool(value.node.inputs) and not value.is_handle

@@ -1,0 +1,273 @@
+"""The tensors that stand for each value, and the ways from one layout to another."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any, Callable, Container, Hashable, Iterator, Sequence, TypeVar
+
+import numpy as np
+
+from multigpu_tf._devices.names import host_of
+from multigpu_tf._graph import roles
+from multigpu_tf._graph.compat import Operation, Tensor, tf
+from multigpu_tf._partition import layouts, sizes
+from multigpu_tf._partition.layouts import COPIES, WHOLE, Layout, Split
+from multigpu_tf._partition.nodes import INPUT, Value
+from multigpu_tf._partition.sizes import Dim, Entry, Symbol
+from multigpu_tf._variables.placement import Variables
+from multigpu_tf._variables.slices import widen
+
+T = TypeVar("T")
+Length = Any  # an int, or an int32 tensor
+
+_MOST_COPIED_ELEMENTS = 1024
+
+
+@contextlib.contextmanager
+def on(device: str) -> Iterator[None]:
+    """Builds ops on just this device, that wait for nothing but their inputs."""
+    with tf.control_dependencies(None), tf.device(None), tf.device(device):
+        yield
+
+
+def add_up(parts: Sequence[Tensor]) -> Tensor:
+    return tf.cast(tf.add_n([widen(part) for part in parts]), parts[0].dtype)
+
+
+class Values:
+    """Attributes:
+    wholes: the values that exist in one piece.
+    parts: those that exist on the towers, in their own layout.
+    arrivals: by tower and variable, the tensor through which the tower receives it.
+    """
+
+    def __init__(self, variables: Variables, own: Container[Operation]) -> None:
+        """``own`` holds the ops that nobody can feed, whose constants may therefore be copied."""
+        self.devices, self.home = variables.devices, variables.home
+        self.host = host_of(self.home)
+        self.towers = range(len(self.devices))
+        self.wholes: dict[Value, Tensor] = {}
+        self.parts: dict[Value, list[Tensor]] = {}
+        self.reads: dict[Value, Operation] = {}  # the variable that each merged read is of
+        self.arrivals: list[dict[Operation, Tensor]] = [{} for _ in self.devices]
+        self.counts: dict[Symbol, Tensor] = {}  # row counts that are known without a shape
+        self.is_supplied = False  # whether the inputs arrive in parts
+        self._variables, self.own = variables, own
+        self._cache: dict[Hashable, Any] = {}
+
+    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._cache:
+            self._cache[key] = make()
+        return self._cache[key]
+
+    def _once(self, key: Hashable, device: str, make: Callable[[], T]) -> T:
+        if key not in self._cache:
+            with on(device):
+                self._cache[key] = make()
+        return self._cache[key]
+
+    # Lengths
+
+    def can_measure(self, entry: Entry) -> bool:
+        sources = [symbol.source for symbol in sizes.symbols_of(entry)]
+        return sizes.is_steady(entry) and all(v in self.wholes or v in self.parts for v in sources)
+
+    def size(self, dim: Dim, tower: int = 0) -> Length:
+        if isinstance(dim, int):
+            return dim
+        return self._once(
+            ("size", dim, tower),
+            self.devices[tower],
+            lambda: _product([dim.factor, *(self._symbol(each, tower) for each in dim.symbols)]),
+        )
+
+    def _symbol(self, symbol: Symbol, tower: int) -> Tensor:
+        source, layout = symbol.source, symbol.source.split
+        if symbol in self.counts:
+            return self.counts[symbol]
+        is_fed = source.node.type == INPUT and not self.is_supplied
+        if source in self.parts and not is_fed and not (layout and layout.axis == symbol.axis):
+            tensor, device = self.parts[source][tower], self.devices[tower]
+        else:
+            tensor, device = self.wholes[source], self.wholes[source].device or self.host
+        return self._once((symbol, device), device, lambda: tf.shape(tensor)[symbol.axis])
+
+    def rows(self, layout: Split, tower: int) -> Length:
+        total, count = self.size(layout.rows, tower), len(self.devices)
+        return self._once(
+            ("rows", layout.rows, tower),
+            self.devices[tower],
+            lambda: (total + (count - 1 - tower)) // count,
+        )
+
+    def length(self, layout: Split, tower: int) -> Length:
+        """Of the tower's part of the axis."""
+        factor, rows = (
+            self.size(sizes.times(layout.outer, layout.inner), tower),
+            self.rows(layout, tower),
+        )
+        key = "length", layout.at(0), tower
+        return self._once(key, self.devices[tower], lambda: _product([factor, rows]))
+
+    def static_length(self, layout: Split, tower: int) -> int | None:
+        return self.length(layout, tower) if isinstance(layout.length, int) else None
+
+    def start(self, layout: Split, tower: int) -> Length:
+        """Where the tower's part of the axis begins, if ``outer`` is 1."""
+        total, count = self.size(layout.rows, tower), len(self.devices)
+        least = min if isinstance(total, int) else tf.minimum
+        return _product(
+            [total // count * tower + least(total % count, tower), self.size(layout.inner, tower)]
+        )
+
+    def vector(
+        self,
+        entries: Sequence[Dim],
+        layout: Split | None,
+        tower: int,
+        dtype: Any,
+        shape: Any = (-1,),
+    ) -> Tensor:
+        """The entries as a tensor on a tower; with ``layout``, the tower's part of a shape."""
+
+        def make() -> Tensor:
+            lengths = [
+                self.length(layout, tower)
+                if layout and axis == layout.axis
+                else self.size(dim, tower)
+                for axis, dim in enumerate(entries)
+            ]
+            if not any(map(tf.is_tensor, lengths)):
+                return tf.constant(np.reshape(np.array(lengths, np.int64), shape), dtype)
+            joined = tf.stack(lengths) if shape else lengths[0]
+            return tf.cast(tf.reshape(joined, shape) if len(shape) > 1 else joined, dtype)
+
+        return self._once(
+            ("vector", tuple(entries), layout, tower, dtype, shape), self.devices[tower], make
+        )
+
+    # Layouts
+
+    def whole(self, value: Value, device: str | None = None) -> Tensor:
+        """The value in one piece. If it has to be put together, that happens on ``device``."""
+        if value not in self.wholes:
+            parts = self.parts[value]
+            with on(device or self.home), roles.building(roles.Role.REDUCTION):
+                if value.layout is COPIES or len(parts) == 1:
+                    joined = parts[0]
+                else:
+                    joined = self._join(parts, value.split) if value.split else add_up(parts)
+            if value.dims is not None:
+                joined.set_shape(sizes.static(value.dims))
+            self.wholes[value] = joined
+        return self.wholes[value]
+
+    def part(self, value: Value, layout: Layout | None, tower: int) -> Tensor:
+        """What one tower has of the value in ``layout``; None stands for the value's own."""
+        if layout is WHOLE or (layout is None and value not in self.parts):
+            return self.whole(value)
+        is_local = bool(value.frame) or value.is_handle or value.dims == ()
+        if layout is None or (
+            layouts.same(layout, value.layout) and (layout is not COPIES or is_local)
+        ):
+            if value.node.type == INPUT and value not in self.parts:
+                with on(self.wholes[value].device or self.host), roles.building(roles.Role.INPUT):
+                    self.parts[value] = self.cut(self.wholes[value], value.layout)
+            return self.parts[value][tower]
+        if layout is COPIES:
+            return self._copy(value, tower)
+        if not isinstance(layout, Split):
+            return self._term(value, tower) if tower else self.part(value, COPIES, 0)
+        if value.layout is COPIES and is_local:
+            source, device = self.parts[value][tower], self.devices[tower]
+        else:
+            source = self.whole(value)
+            device = source.device or (self.host if value.node.type == INPUT else self.home)
+        make = functools.partial(self._cut_value, value, source, layout)
+        return self._once((source.name, layout), device, make)[tower]
+
+    def _copy(self, value: Value, tower: int) -> Tensor:
+        tensor, node, device = self.whole(value), value.node, self.devices[tower]
+        if value in self.reads:
+            return self.cached(("arrivals", value), lambda: self._send(self.reads[value], tensor))[
+                tower
+            ]
+        is_small = (value.shape.num_elements() or 0) <= _MOST_COPIED_ELEMENTS
+        if node.type != "Const" or node.controls or value.dtype == tf.string or not is_small:
+            return tensor
+        if node.op is None or node.op in self.own:
+            constant = tf.make_ndarray(node.attr("value"))
+            return self._once((value, tower), device, lambda: tf.constant(constant, value.dtype))
+        # TensorFlow makes this a constant of the tower's own, unless the original is fed.
+        return self._once((value, tower), device, lambda: tf.identity(tensor))
+
+    def _send(self, variable: Operation, tensor: Tensor) -> list[Tensor]:
+        with on(""):
+            relayed = self._variables.relay(variable, tensor)
+        if relayed is not None:
+            return relayed
+        arrivals = []
+        for device, arrived in zip(self.devices, self.arrivals):
+            with on(device):
+                arrivals.append(tf.identity(tensor))
+            if variable.type == "VarHandleOp":
+                arrived[variable] = arrivals[-1]
+        return arrivals
+
+    def _term(self, value: Value, tower: int) -> Tensor:
+        """Zeros, as tower 0's term is the value itself."""
+        shape = tf.TensorShape(None if value.dims is None else sizes.static(value.dims))
+        if shape.is_fully_defined() and not value.scope:
+            make = functools.partial(tf.zeros, shape, value.dtype.base_dtype)
+        else:
+            make = functools.partial(tf.zeros_like, self.part(value, COPIES, tower), optimize=False)
+        return self._once(("zeros", value, tower), self.devices[tower], make)
+
+    def _cut_value(self, value: Value, tensor: Tensor, layout: Split) -> list[Tensor]:
+        dims = value.dims
+        if dims and not isinstance(dims[layout.axis], int):
+            if not sizes.same(dims[layout.axis], layout.length):  # it may be 1, to be broadcast
+                is_single = tf.cast(tf.equal(tf.shape(tensor)[layout.axis], 1), tf.int32)
+                repeats = 1 + is_single * (self.size(layout.length) - 1)
+                tensor = tf.tile(
+                    tensor, [repeats if a == layout.axis else 1 for a in range(len(dims))]
+                )
+        return self.cut(tensor, layout)
+
+    def cut(self, tensor: Tensor, layout: Any) -> list[Tensor]:
+        """Each tower's part of a whole tensor, built on the current device."""
+        count, total, axis = len(self.devices), self.size(layout.rows), layout.axis
+        if count == 1:
+            return [tensor]
+        spread = np.arange(count - 1, -1, -1, dtype=np.int32)
+        lengths = _product([(total + spread) // count, self.size(layout.inner)])
+        if layout.outer == 1:
+            return tf.split(tensor, tf.convert_to_tensor(lengths), axis, count)
+        outer = self.size(layout.outer)
+        grouped = _with_axis(tensor, axis, [outer, _product([total, self.size(layout.inner)])])
+        parts = tf.split(grouped, tf.convert_to_tensor(lengths), axis + 1, count)
+        return [_with_axis(part, axis, [outer * lengths[i]], 2) for i, part in enumerate(parts)]
+
+    def _join(self, parts: Sequence[Tensor], layout: Split) -> Tensor:
+        if layout.outer == 1:
+            return tf.concat(list(parts), layout.axis)
+        own = layout._replace(outer=1)
+        grouped = [
+            _with_axis(part, layout.axis, [self.size(layout.outer), self.length(own, tower)])
+            for tower, part in enumerate(parts)
+        ]
+        joined = tf.concat(grouped, layout.axis + 1)
+        return _with_axis(joined, layout.axis, [self.size(layout.length)], 2)
+
+
+def _product(factors: Sequence[Length]) -> Length:
+    needed = [each for each in factors if not (isinstance(each, int) and each == 1)] or [1]
+    # NumPy would take a tensor on its right for an array.
+    return functools.reduce(lambda a, b: b * a if tf.is_tensor(b) else a * b, needed)
+
+
+def _with_axis(tensor: Tensor, axis: int, lengths: Sequence[Length], replaced: int = 1) -> Tensor:
+    shape = tf.shape(tensor)
+    middle = [tf.cast(length, tf.int32) for length in lengths]
+    return tf.reshape(tensor, tf.concat([shape[:axis], middle, shape[axis + replaced :]], 0))

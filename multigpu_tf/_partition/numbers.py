@@ -1,0 +1,199 @@
+"""Follows shape arithmetic, so that a rule can see where in a shape the rows are."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable, Sequence
+
+import numpy as np
+
+from multigpu_tf._graph.compat import tf
+from multigpu_tf._partition import sizes
+from multigpu_tf._partition.nodes import Node, Value
+from multigpu_tf._partition.sizes import Entry
+
+MOST_ELEMENTS = 32
+
+Array = np.ndarray  # of entries
+
+
+def _array(entries: Sequence[Entry], shape: Sequence[int] | None = None) -> Array:
+    array = np.empty(len(entries), object)
+    for index, entry in enumerate(entries):  # NumPy would unpack a Size
+        array[index] = entry
+    return array if shape is None else array.reshape(shape)
+
+
+def _of(value: Value) -> Array:
+    """The value's elements, with None for each unknown one. Raises if even their count is."""
+    shape = sizes.static(value.dims) if value.dims is not None else [None]
+    lengths = [length for length in shape if length is not None]
+    if len(lengths) < len(shape) or np.prod(lengths) > MOST_ELEMENTS:
+        raise _Unknown
+    return _array(value.numbers or [None] * int(np.prod(lengths)), lengths)
+
+
+def _ints(value: Value) -> Array:
+    if value.integers is None:
+        raise _Unknown
+    return _of(value).astype(np.int64)
+
+
+class _Unknown(Exception):
+    pass
+
+
+def _pairwise(function: Callable[[Any, Any], Entry], first: Array, second: Array) -> Array:
+    first, second = np.broadcast_arrays(first, second)
+    return _array(list(map(function, first.flat, second.flat)), first.shape)
+
+
+def _binary(function: Callable[[Any, Any], Entry]) -> Callable[[Node], list[Array]]:
+    return lambda node: [_pairwise(function, *map(_of, node.inputs))]
+
+
+def _on_ints(function: Callable[[int, int], Entry]) -> Callable[[Entry, Entry], Entry]:
+    return lambda a, b: function(a, b) if isinstance(a, int) and isinstance(b, int) else None
+
+
+def _quotient(first: Entry, second: Entry) -> Entry:
+    return sizes.over(first, second) or _on_ints(lambda a, b: a // b if b else None)(first, second)
+
+
+def _floor_div(node: Node) -> list[Array]:
+    divisor = node.inputs[1]
+    # Gradients divide shapes by max(shape, 1). That differs only where the tensor is empty anyway.
+    if divisor.node.type == "Maximum" and divisor.node.inputs[1].integers == [1]:
+        if divisor.integers is None:
+            divisor = divisor.node.inputs[0]
+    return [_pairwise(_quotient, _of(node.inputs[0]), _of(divisor))]
+
+
+def _dims(value: Value) -> Array:
+    if value.dims is None:
+        raise _Unknown
+    return _array(value.dims)
+
+
+def _slice(node: Node) -> list[Array]:
+    source, begins, lengths = _of(node.inputs[0]), *map(_ints, node.inputs[1:])
+    keys: list[Any] = [slice(b, None if n < 0 else b + n) for b, n in zip(begins, lengths)]
+    return [source[(*keys, ...)]]
+
+
+def _strided_slice(node: Node) -> list[Array]:
+    source, *bounds = _of(node.inputs[0]), *map(_ints, node.inputs[1:])
+    keys: list[Any] = []
+    for index, (begin, end, stride) in enumerate(zip(*bounds)):
+        is_set = {
+            name: node.attr(f"{name}_mask", 0) >> index & 1
+            for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
+        }
+        key = slice(None if is_set["begin"] else begin, None if is_set["end"] else end, stride)
+        if is_set["ellipsis"]:
+            raise _Unknown
+        keys.append(None if is_set["new_axis"] else begin if is_set["shrink_axis"] else key)
+    return [source[(*keys, ...)]]
+
+
+def _stitch(node: Node) -> list[Array]:
+    half = len(node.inputs) // 2
+    merged: dict[int, Entry] = {}
+    for indices, data in zip(map(_ints, node.inputs[:half]), map(_of, node.inputs[half:])):
+        if indices.shape != data.shape:
+            raise _Unknown
+        merged.update(zip(indices.flat, data.flat))
+    return [_array([merged.get(index) for index in range(max(merged, default=-1) + 1)])]
+
+
+def _concat_offsets(node: Node) -> list[Array]:
+    axis, shapes = int(_ints(node.inputs[0])), list(map(_of, node.inputs[1:]))
+    offsets = [_array([0] * len(shapes[0])) for _ in shapes]
+    for before, offset, shape in zip(offsets, offsets[1:], shapes):
+        offset[axis] = sizes.plus(before[axis], shape[axis])
+    return offsets
+
+
+def _prod(node: Node) -> list[Array]:
+    source = _of(node.inputs[0])
+    if source.ndim != 1 or _ints(node.inputs[1]).size != 1:
+        raise _Unknown
+    return [_array([sizes.product(source)], [1] * node.attr("keep_dims", False))]
+
+
+def _range(node: Node) -> list[Array]:
+    numbers = range(*(int(_ints(value)) for value in node.inputs))
+    return [_array(numbers)] if len(numbers) <= MOST_ELEMENTS else []
+
+
+def _fill(node: Node) -> list[Array]:
+    shape = _ints(node.inputs[0])
+    count = int(shape.prod())
+    return (
+        [_array([_of(node.inputs[1]).item()] * count, list(shape))]
+        if count <= MOST_ELEMENTS
+        else []
+    )
+
+
+def _constant(node: Node) -> list[Array]:
+    count = node.outputs[0].shape.num_elements()
+    is_small = count is not None and count <= MOST_ELEMENTS
+    return [tf.make_ndarray(node.attr("value")).astype(object)] if is_small else []
+
+
+def _cast(node: Node) -> list[Array]:
+    return [_of(node.inputs[0])] if node.inputs[0].dtype in (tf.int32, tf.int64) else []
+
+
+_RULES: dict[str, Callable[[Node], list[Array]]] = {
+    "Add": _binary(sizes.plus),
+    "AddV2": _binary(sizes.plus),
+    "Cast": _cast,
+    "ConcatOffset": _concat_offsets,
+    "ConcatV2": lambda node: [
+        np.concatenate(list(map(_of, node.inputs[:-1])), int(_ints(node.inputs[-1])))
+    ],
+    "Const": _constant,
+    "DynamicStitch": _stitch,
+    "ExpandDims": lambda node: [np.expand_dims(_of(node.inputs[0]), _ints(node.inputs[1]).item())],
+    "Fill": _fill,
+    "FloorDiv": _floor_div,
+    "FloorMod": _binary(_on_ints(lambda a, b: a % b if b else None)),
+    "GatherV2": lambda node: (
+        [_of(node.inputs[0])[_ints(node.inputs[1]), ...]] if node.inputs[0].rank == 1 else []
+    ),
+    "InvertPermutation": lambda node: [np.argsort(_ints(node.inputs[0])).astype(object)],
+    "Maximum": _binary(_on_ints(max)),
+    "Minimum": _binary(_on_ints(min)),
+    "Mul": _binary(lambda a, b: sizes.product([a, b])),
+    "Pack": lambda node: [np.stack(list(map(_of, node.inputs)), node.attr("axis", 0))],
+    "Prod": _prod,
+    "Range": _range,
+    "Rank": lambda node: [_array([len(_dims(node.inputs[0]))], [])],
+    "Reshape": lambda node: [_of(node.inputs[0]).reshape(list(_ints(node.inputs[1]).flat))],
+    "Shape": lambda node: [_dims(node.inputs[0])],
+    "ShapeN": lambda node: list(map(_dims, node.inputs)),
+    "Size": lambda node: [_array([sizes.product(_dims(node.inputs[0]))], [])],
+    "Slice": _slice,
+    "StridedSlice": _strided_slice,
+    "Sub": _binary(lambda a, b: sizes.plus(a, sizes.product([-1, b]))),
+    "Transpose": lambda node: [_of(node.inputs[0]).transpose(list(_ints(node.inputs[1])))],
+    "Unpack": lambda node: [
+        np.moveaxis(_of(node.inputs[0]), node.attr("axis", 0), 0)[index, ...]
+        for index in range(len(node.outputs))
+    ],
+    **dict.fromkeys(["Identity", "StopGradient"], lambda node: [_of(node.inputs[0])]),
+}
+is_arithmetic = functools.partial(dict.__contains__, _RULES)
+
+
+def results(node: Node) -> list[Array]:
+    """The elements of each output, if the node does arithmetic on shapes."""
+    if node.type not in _RULES or node.outputs[0].dtype not in (tf.int32, tf.int64):
+        return []
+    try:
+        found = _RULES[node.type](node)
+    except (_Unknown, IndexError, ValueError):  # the op will say what is wrong when it runs
+        return []
+    return found if all(array.size <= MOST_ELEMENTS for array in found) else []

@@ -1,0 +1,171 @@
+"""``parallelize`` and ``plan``."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, Sequence
+
+from multigpu_tf._checks import warn, whole_number
+from multigpu_tf._devices.names import Devices, resolve
+from multigpu_tf._graph import compat, walk
+from multigpu_tf._graph.compat import Graph, Operation, Tensor, tf
+from multigpu_tf._merging.peers import Member, Peers, peers_of
+from multigpu_tf._partition.analysis import Analysis
+from multigpu_tf._partition.derivative import differentiable
+from multigpu_tf._partition.nodes import Node
+from multigpu_tf._partition.partition import Partition
+from multigpu_tf._partition.report import Plan
+from multigpu_tf._variables import spread
+
+_LEAST_SHARE = 0.9
+_COMPOSITES = (tf.SparseTensor, tf.RaggedTensor, tf.IndexedSlices)
+
+
+def parallelize(
+    fetches: Any, inputs: Any, devices: Devices = None, *, group: Member | None = None
+) -> Any:
+    """Ops that compute what ``fetches`` do, with each batch's rows shared out among the devices.
+
+    Values, gradients and assignments are one device's, up to rounding. Random ops keep their
+    distribution, and seeded ones draw the same for any number of devices. The original ops keep
+    working, on the same variables. Call it before creating the session, and give that
+    ``session_config(devices)``.
+
+    >>> x = v1.placeholder(tf.float32, [None])
+    >>> w = v1.get_variable("w", initializer=3.0)
+    >>> loss = tf.reduce_mean(w * tf.square(x - tf.reduce_mean(x)))
+    >>> train_op = v1.train.GradientDescentOptimizer(0.3).minimize(loss)
+    >>> train_op, loss = mg.parallelize([train_op, loss], inputs=[x], devices=2)
+    >>> sess.run(v1.global_variables_initializer())
+    >>> print(round(sess.run([train_op, loss], {x: data["x"]})[1]))
+    14
+
+    Args:
+        fetches: any nest of tensors and ops. A floating-point result can be differentiated.
+        inputs: the tensors that hold rows on axis 0, or a dict from each tensor to its axis.
+        devices: a count, a list of names, or None for the group's devices or every GPU.
+        group: a ``multigpu_tf.distributed`` group of one rank.
+
+    Returns:
+        A nest like ``fetches``.
+
+    Raises:
+        ValueError: an input holds no rows or is not used, or an op cannot be spread.
+    """
+    graph, elements, rows = _checked("parallelize", fetches, inputs)
+    peers = peers_of(group)
+    require_one_rank("parallelize", peers)
+    variables = spread.choose(resolve(peers.devices(devices)), None)
+    with graph.as_default():
+        model = [op for op in walk.ancestors(elements) if not walk.is_writer(op.type)]
+        variables.place(model, [])
+        partition = Partition(rows, variables)
+        results = partition.compute([[element] for element in elements])
+        warn_of_low_share(partition.analysis.nodes, len(variables.devices))
+        remaining = iter(
+            differentiable(partition, elements, results, variables.home, [t for t, _ in rows])
+        )
+
+        def rebuilt(leaf: Any) -> Any:
+            return tf.nest.map_structure(
+                lambda part: None if part is None else next(remaining),
+                leaf,
+                expand_composites=isinstance(leaf, _COMPOSITES),
+            )
+
+        return tf.nest.map_structure(rebuilt, fetches)
+
+
+def plan(fetches: Any, inputs: Any, devices: Devices = None) -> Plan:
+    """What ``parallelize`` would do with the same arguments. It builds nothing.
+
+    >>> x = v1.placeholder(tf.float32, [None, 4])
+    >>> print(mg.plan(tf.nn.softmax(tf.matmul(x, tf.ones([4, 2])), axis=1), [x], devices=2))
+    100.0% of the arithmetic runs on the 2 tower(s).
+    Exchanges: none
+    On one device: none
+    """
+    graph, elements, rows = _checked("plan", fetches, inputs)
+    towers = len(resolve(devices))
+    with graph.as_default():
+        return Plan(Analysis(rows).extend(elements)[1], towers)
+
+
+def require_one_rank(what: str, peers: Peers) -> None:
+    if peers.gather(None) != [None]:
+        raise ValueError(
+            f"{what} spreads a batch within one process, but the group has {peers.size} ranks. "
+            "Across ranks, use a tower function with whole_batch=False."
+        )
+
+
+def warn_of_low_share(ordered: Sequence[Node], towers: int) -> None:
+    found = Plan(ordered, towers)
+    if towers > 1 and found.share < _LEAST_SHARE and found.on_one_device:
+        warn(
+            f"Only {found.share:.0%} of the arithmetic runs on the towers. The results are exact, "
+            f"but this stays on one device: {found.on_one_device[0]}. `plan` lists it all."
+        )
+
+
+def _leaves(nest: Any) -> list[Any]:
+    return [
+        part
+        for leaf in tf.nest.flatten(nest)
+        for part in tf.nest.flatten(leaf, expand_composites=isinstance(leaf, _COMPOSITES))
+        if part is not None
+    ]
+
+
+def _checked(
+    caller: str, fetches: Any, inputs: Any
+) -> tuple[Graph, list[Tensor | Operation], list[tuple[Tensor, int | None]]]:
+    """The graph, the fetches as a flat list, and each input tensor with its axis."""
+    leaves = _leaves(fetches)
+    if not leaves:
+        raise ValueError("fetches is empty; pass the tensors and ops that you would run")
+    if any(hasattr(leaf, "numpy") and not hasattr(leaf, "initializer") for leaf in leaves):
+        compat.require_graph_mode(caller)
+    graph = next((leaf.graph for leaf in leaves if hasattr(leaf, "graph")), tf.get_default_graph())
+    if graph.building_function:
+        raise ValueError(
+            f"{caller} works on a whole graph, so it cannot be called in a tf.function"
+        )
+    elements = [graph.as_graph_element(leaf) for leaf in leaves]
+    for op in (each if isinstance(each, tf.Operation) else each.op for each in elements):
+        if compat.loop_context(op) is not None and not op.type.endswith("Exit"):
+            raise ValueError(f"{op.name!r}, made at {walk.users_line(op)}, is inside a loop")
+
+    by_axis = (
+        inputs.items() if _names_axes(inputs) else [(each, 0) for each in tf.nest.flatten(inputs)]
+    )
+    rows: dict[str, tuple[Tensor, int | None]] = {}
+    for given, axis in by_axis:
+        for part in _leaves(given):
+            tensor = graph.as_graph_element(part, allow_operation=False)
+            rows[tensor.name] = (
+                tensor,
+                None if isinstance(given, _COMPOSITES) else _axis(tensor, axis),
+            )
+    needed = walk.ancestors(elements)
+    if not any(tensor.op in needed for tensor, _ in rows.values()):
+        raise ValueError(f"the fetches depend on none of the inputs {list(rows)}")
+    return graph, elements, list(rows.values())
+
+
+def _names_axes(inputs: Any) -> bool:
+    """Whether ``inputs`` is ``{tensor: axis}``, and not a dict of features."""
+    return isinstance(inputs, Mapping) and not any(
+        tf.is_tensor(value) or isinstance(value, _COMPOSITES) or tf.nest.is_nested(value)
+        for value in inputs.values()
+    )
+
+
+def _axis(tensor: Tensor, axis: Any) -> int:
+    rank, what = tensor.shape.ndims, f"the axis of the input {tensor.name!r}"
+    if rank == 0 or tensor.dtype in (tf.resource, tf.variant):
+        raise ValueError(
+            f"the input {tensor.name!r} holds no rows. Leave it out, and feed it as before."
+        )
+    if rank is None:
+        return whole_number(what, axis, 0)
+    return whole_number(what, axis, -rank, rank - 1) % rank

@@ -1,0 +1,1 @@
+"""Turns TensorFlow ops into one flat list of nodes. Nothing here changes the graph."""

@@ -1,0 +1,175 @@
+"""The model as one call of the tower function on all rows, whose ops are then spread."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, NamedTuple, Sequence
+
+from multigpu_tf._devices.names import host_of
+from multigpu_tf._feeds.shards import Shards
+from multigpu_tf._graph import roles, walk
+from multigpu_tf._graph.compat import Operation, Tensor, Variable, tf
+from multigpu_tf._merging.peers import Peers
+from multigpu_tf._merging.rules import ROWS
+from multigpu_tf._partition.derivative import differentiable
+from multigpu_tf._partition.parallelize import require_one_rank, warn_of_low_share
+from multigpu_tf._partition.partition import Partition
+from multigpu_tf._towers.model import Model, Replicas
+from multigpu_tf._towers.per_tower import PerTower
+from multigpu_tf._towers.replicate import TowerFunction
+from multigpu_tf._variables.placement import Variables
+from multigpu_tf._variables.slices import Partial
+
+
+def choose_model(
+    tower_fn: TowerFunction, variables: Variables, peers: Peers, whole_batch: bool | None
+) -> Model:
+    if whole_batch not in (None, True, False):
+        raise ValueError(f"whole_batch must be True, False or None, got {whole_batch!r}")
+    if not whole_batch:
+        return PerTower(tower_fn, variables, peers, whole_batch)
+    require_one_rank("whole_batch=True", peers)
+    return WholeBatch(tower_fn, variables)
+
+
+class _Batch(NamedTuple):
+    """Shards without their filler rows."""
+
+    parts: dict[str, list[Tensor]]
+    wholes: dict[str, Tensor]  # these run only if some op needs all rows in one place
+    count: Tensor  # an int32
+    shards: Shards
+
+
+class _Call(NamedTuple):
+    """The model as one device would run it."""
+
+    replicas: Replicas
+    batch: _Batch
+    ops: set[Operation]
+
+
+class WholeBatch(Model):
+    """Attributes:
+    original: the first call's model on one device.
+    """
+
+    def __init__(self, tower_fn: TowerFunction, variables: Variables) -> None:
+        self._caller = PerTower(tower_fn, variables, Peers(), whole_batch=True)
+        self._variables = variables
+        self._calls: dict[bool, _Call] = {}  # by `training`
+
+    def build(
+        self, shards: Shards, training: bool, precision: str = "float32", tick: Tensor | None = None
+    ) -> Replicas:
+        variables, is_first = self._variables, not self._calls
+        with roles.building(roles.Role.INPUT):
+            batch = _batch(shards, variables.devices)
+        if training not in self._calls:
+            with walk.recording_ops() as ops:
+                whole = Shards([batch.wholes], [1.0], shards.rows)
+                one = self._caller.build(whole, training, precision)
+            for mode in [training] if one.depends_on_mode else [True, False]:
+                self._calls.setdefault(mode, _Call(one, batch, set(ops)))
+        self.original = self._calls[training].replicas
+        if len(shards.columns) < len(variables.devices):
+            variables = Variables(variables.devices[: len(shards.columns)])
+        return _Spread(self._calls[training], batch, variables, tick, is_first)
+
+
+def _batch(shards: Shards, devices: Sequence[str]) -> _Batch:
+    towers = len(shards.columns)
+    with tf.device(host_of(devices[0])):
+        count = tf.cast(shards.rows, tf.int32)
+    parts: dict[str, list[Tensor]] = {name: [] for name in shards.columns[0]}
+    for tower, (shard, share) in enumerate(zip(shards.columns, shards.shares)):
+        with tf.device(devices[tower]):
+            if not shards.is_balanced:
+                rows = tf.cast(tf.round(tf.cast(share * shards.rows, tf.float64)), tf.int32)
+            else:
+                rows = (count + (towers - 1 - tower)) // towers
+        is_real = share > 0 if not tf.is_tensor(share) else shards.is_balanced and tower == 0
+        for name, tensor in shard.items():
+            with tf.device(tensor.device):
+                parts[name].append(
+                    tensor if is_real else tensor[: rows if tf.is_tensor(share) else 0]
+                )
+    with tf.device(host_of(devices[0])):
+        wholes = {name: tf.concat(tensors, 0) for name, tensors in parts.items()}
+    return _Batch(parts, wholes, count, shards)
+
+
+class _Spread(Replicas):
+    def __init__(
+        self, call: _Call, batch: _Batch, variables: Variables, tick: Tensor | None, warns: bool
+    ) -> None:
+        self._one = one = call.replicas
+        self._rows = call.batch.shards.rows, batch.shards.rows
+        self.layout, self.depends_on_mode = one.layout, one.depends_on_mode
+        names = list(call.batch.wholes)
+        self._partition = partition = Partition(
+            [(call.batch.wholes[name], 0) for name in names],
+            variables,
+            are_aligned=True,
+            tick=tick,
+            own=call.ops,
+        )
+        parts = [batch.parts[name] for name in names] if batch.shards.is_balanced else None
+        partition.supply([batch.wholes[name] for name in names], parts, batch.count)
+
+        originals = [output.value for output in one.local.values()]
+        *values, update = partition.compute([[*originals, one.update_op]])
+        with tf.device(variables.home):
+            self.update_op = tf.group([update] if one.update_op.control_inputs else [])
+        self.local = {
+            name: output._replace(
+                value=value,
+                weight=self._weight(output.weight),
+                axis=partition.row_axis(output.value) if output.rule is ROWS else 0,
+            )
+            for (name, output), value in zip(one.local.items(), values)
+        }
+        self.ops = list(partition.ops)
+        tied = differentiable(partition, originals, values, variables.home)
+        self.outputs = {
+            name: output._replace(value=value)
+            for (name, output), value in zip(self.local.items(), tied)
+        }
+        if warns:
+            warn_of_low_share(partition.analysis.nodes, len(variables.devices))
+
+    def _weight(self, weight: Any) -> Any:
+        if weight is self._rows[0]:
+            return self._rows[1]
+        return self._partition.compute([[weight]])[0] if tf.is_tensor(weight) else weight
+
+    def reads(self) -> Sequence[Mapping[Operation, Tensor]]:
+        written = walk.written_by_any(self.ops)
+        return [
+            {v: tensor for v, tensor in arrived.items() if v not in written and tensor.consumers()}
+            for arrived in self._partition.arrivals
+        ]
+
+    def own_outputs(self, tower: int) -> dict[str, Tensor]:
+        raise TypeError("with whole_batch=True a tower has no outputs of its own; use `outputs`")
+
+    def gradient(
+        self,
+        losses: Sequence[str],
+        variables: list[Variable],
+        optimizer: Any,
+        method: str,
+        scale: float | Tensor | None = None,
+        accumulating: bool = False,
+    ) -> list[Partial]:
+        self._partition.accept([scale] if tf.is_tensor(scale) else [])
+        return [
+            each._replace(
+                gradients=self._partition.gradients(
+                    each.gradients, variables, method, together=True
+                ),
+                weight=self._weight(each.weight),
+            )
+            for each in self._one.gradient(
+                losses, variables, optimizer, "auto", scale, accumulating
+            )
+        ]
