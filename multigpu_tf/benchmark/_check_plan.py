@@ -11,6 +11,8 @@ CHECKS = {
     "staged-runs": "the speed of fit on staged arrays and on a stream, over that on resident data",
     "precision": "the speed of bfloat16 over float32, on a 1,024-wide mlp",
     "jit-auto": "the speed of jit='auto', once it has chosen, over the better of its two forms",
+    "whole-batch": "the speed of whole_batch=True over the per-tower way, where rows never meet",
+    "partition": "the time that parallelize takes for 8 towers, by the size of the graph",
     "fit-cost": "what a call of fit costs beyond its epochs",
     "graph": "the time and the ops that building a Trainer takes",
     "rows": "the time per row, at ten times the rows",
@@ -27,6 +29,11 @@ def run_check(
     cases: list[dict[str, Any]]
     if name == "graph":
         cases = [{"towers": towers, "variables": variables} for towers, variables in GRAPH_SIZES]
+    elif name == "partition":
+        cases = [{"towers": 8, "ops": ops} for ops in (5_000, 10_000, 20_000)]
+    elif name == "whole-batch":
+        models = ("policy", "mlp", "transformer")
+        cases = [{"model": m, "towers": towers} for m in models for towers in tower_counts]
     elif name == "jit-auto":
         cases = [
             {"model": m, "towers": towers} for m in ("policy", "mlp") for towers in tower_counts

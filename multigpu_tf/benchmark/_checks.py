@@ -84,6 +84,29 @@ def jit_auto(model: str, towers: int, epochs: int = 8, rounds: int = 11) -> dict
     }
 
 
+def whole_batch(model: str, towers: int, epochs: int = 4, rounds: int = 21) -> dict[str, Any]:
+    workload = Workload.named(model)
+    line: dict[str, Any] = {"model": model, "towers": towers}
+    for name, jit in [("ratio", False), ("ratio_with_jit", True)]:
+        runners = [Fit(workload, towers, 1, whole, jit=jit) for whole in (False, True)]
+        (line[name],) = _speed_ratios(runners, epochs, rounds, warm_up=5)
+    return line
+
+
+def partition(towers: int, ops: int) -> dict[str, Any]:
+    with tf.Graph().as_default() as built:
+        x = hidden = v1.placeholder(tf.float32, [None, 4])
+        # A layer of this net, with its gradient and its update, has about 80 ops.
+        for index in range(max(ops // 80, 1)):
+            hidden = tf.matmul(hidden, v1.get_variable(f"layer_{index}", [4, 4]))
+            mean, variance = tf.nn.moments(hidden, [index % 2], keepdims=True)
+            hidden = tf.tanh((hidden - mean) * tf.math.rsqrt(variance + 1e-3))
+        step = v1.train.AdamOptimizer().minimize(tf.reduce_mean(hidden))
+        before, devices = built.version, [f"/gpu:{index}" for index in range(towers)]
+        seconds = _seconds(lambda: mg.parallelize(step, [x], devices))
+    return {"towers": towers, "ops": before, "seconds": seconds, "new_ops": built.version - before}
+
+
 def _speed_ratios(runners: list[Fit], epochs: int, rounds: int, warm_up: int = 2) -> list[float]:
     """Each later runner's speed over the first's: the median of interleaved rounds."""
     turns = [[runner.timed(epochs) for runner in runners] for _ in range(warm_up + rounds)]

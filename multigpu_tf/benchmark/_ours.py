@@ -13,11 +13,12 @@ from ._runner import SessionRunner, forward, get_variables, move_averages, optim
 from ._workloads import Workload
 
 
-def tower_fn(workload: Workload) -> Callable[[dict[str, Any]], Any]:
+def tower_fn(workload: Workload, whole_batch: bool = False) -> Callable[[dict[str, Any]], Any]:
     def tower(shard: dict[str, Any]) -> Any:
         weights, averages = get_variables(workload)
         losses, statistics = forward(workload, weights, shard["x"], shard["y"])
-        if mg.is_training() and mg.tower_index() == 0:  # Only tower 0's updates would run.
+        # Only tower 0's updates would run.
+        if mg.is_training() and (whole_batch or mg.tower_index() == 0):
             for update in move_averages(averages, statistics):
                 v1.add_to_collection(v1.GraphKeys.UPDATE_OPS, update)
         return tf.reduce_mean(losses)
@@ -35,7 +36,7 @@ class StagedSteps(SessionRunner):
         self.data = workload.data()
         with tf.Graph().as_default():
             self.feed = mg.StagedFeed(self.data, workload.batch_size, towers)
-            replicas = mg.Towers(tower_fn(workload), self.feed)
+            replicas = mg.Towers(tower_fn(workload), self.feed, whole_batch=False)
             step = optimizer(workload).apply_gradients(replicas.gradients(method=method))
             if workload.statistics():
                 step = tf.group(step, replicas.update_op)
@@ -52,17 +53,23 @@ class Fit(SessionRunner):
     """``Trainer.fit``, which reshuffles and checks every step. ``options`` go to ``Trainer``."""
 
     def __init__(
-        self, workload: Workload, towers: int, threads: int | None = None, **options: Any
+        self,
+        workload: Workload,
+        towers: int,
+        threads: int | None = None,
+        whole_batch: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__(workload)
         self.data = workload.data()
         with tf.Graph().as_default():
             self.trainer = mg.Trainer(
-                tower_fn(workload),
+                tower_fn(workload, whole_batch),
                 optimizer(workload),
                 self.data,
                 workload.batch_size,
                 towers,
+                whole_batch=whole_batch,
                 **options,
             )
             self.start(v1.Session(config=mg.session_config(towers, threads=threads)))
@@ -95,6 +102,7 @@ class GroupFit(Fit):
                 self.data,
                 workload.batch_size,
                 group=group,
+                whole_batch=False,
                 **options,
             )
             self.start(group.session())

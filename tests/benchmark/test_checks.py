@@ -30,6 +30,11 @@ def test_the_graph_check_counts_ops_that_grow_with_towers_and_variables():
     assert small < more_variables
 
 
+def test_the_partition_check_builds_a_graph_of_the_size_asked_for():
+    line = _checks.partition(towers=2, ops=800)
+    assert 800 <= line["ops"] < 1200 and line["new_ops"] > line["ops"] / 2
+
+
 def test_the_rows_check_compares_the_larger_data_with_the_smaller():
     line = check("rows", towers=2, feed="resident", steps=3, rounds=1)
     assert line["rows"] == 3 * 128
@@ -68,6 +73,7 @@ def test_speed_ratios_skip_the_warm_up_and_take_medians():
         ("staged_runs", {"steps": 3}, ["arrays", "stream"]),
         ("precision", {"width": 8}, ["ratio"]),
         ("jit_auto", {"model": "policy", "epochs": 1}, ["ratio"]),
+        ("whole_batch", {"model": "policy", "epochs": 1}, ["ratio", "ratio_with_jit"]),
     ],
 )
 def test_the_checks_of_paths_give_ratios(name, arguments, keys):

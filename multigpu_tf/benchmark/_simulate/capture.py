@@ -107,7 +107,9 @@ def _builder(workload: Workload, method: str) -> Builder:
     def build(devices: list[str], batch_size: int) -> tuple[mg.Trainer, Batch]:
         data = dataclasses.replace(workload, batch_size=batch_size, steps=1).data()
         tower = tower_fn(workload)
-        trainer = mg.Trainer(tower, optimizer(workload), data, batch_size, devices, method=method)
+        trainer = mg.Trainer(
+            tower, optimizer(workload), data, batch_size, devices, method=method, whole_batch=False
+        )
         return trainer, data
 
     return build
