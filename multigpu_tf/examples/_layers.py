@@ -10,7 +10,7 @@ v1 = tf.compat.v1
 
 
 def _kernel(shape: list[int]) -> tf.Variable:
-    # TensorFlow's default op seed counts the ops built so far, which varies with the tower count.
+    # Seeded by name, so that the first values do not depend on what was built before.
     seed = zlib.crc32(v1.get_variable_scope().name.encode())
     return v1.get_variable("kernel", shape, initializer=v1.glorot_uniform_initializer(seed=seed))
 

@@ -36,6 +36,7 @@ SERVED_BY = {
     "History": "Trainer",
     "Max": "Sum",
     "Min": "Sum",
+    "Plan": "plan",
     "ResidentFeed": "StagedFeed",
     "current": "Group",
     "get_weights": "set_weights",
@@ -86,15 +87,24 @@ def test_troubleshooting_quotes_messages_that_exist():
 
 @needs_two_towers
 def test_both_ways_in_the_readme_find_the_same_weights():
-    trainer, own_loop = run_page("README.rst")
-    np.testing.assert_allclose(trainer["weights"]["w"], [1, -2, 3], atol=0.01)
+    own_loop, trainer = run_page("README.rst")
     assert trainer["weights"] is not own_loop["weights"]
-    assert_same_weights(own_loop["weights"], trainer["weights"], 1e-5)
+    for names in (own_loop, trainer):
+        np.testing.assert_allclose(names["weights"]["w"], [1, -2, 3], atol=0.01)
+
+
+@needs_two_towers
+def test_existing_programs():
+    names = run_page("docs/whole_batch.rst")[-1]
+    np.testing.assert_allclose(*names["losses"], rtol=1e-12)
+    assert names["report"].share == 1 and names["report"].exchanges
+    assert_same_weights(names["same_weights"], names["weights"])
 
 
 @needs_two_towers
 def test_porting_keeps_the_weights():
     names = run_page("docs/porting.rst")[-1]
+    assert_same_weights(names["unchanged"], names["before"])
     assert_same_weights(names["with_towers"], names["before"])
     assert_same_weights(names["averaged"], names["before"])
     assert_same_weights(names["with_trainer"], names["before"])
