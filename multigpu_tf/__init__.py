@@ -29,6 +29,7 @@ if _typing.TYPE_CHECKING:
     from multigpu_tf._devices.config import placement, session_config
     from multigpu_tf._devices.weights import get_weights, set_weights
     from multigpu_tf._feeds.feed import ResidentFeed, StagedFeed
+    from multigpu_tf._merging.metrics import Metric
     from multigpu_tf._merging.outputs import First, Max, Mean, Min, Sum
     from multigpu_tf._partition.parallelize import parallelize, plan
     from multigpu_tf._partition.report import Plan
@@ -44,6 +45,7 @@ __all__ = [
     "History",
     "Max",
     "Mean",
+    "Metric",
     "Min",
     "Plan",
     "ResidentFeed",
@@ -76,6 +78,7 @@ _HOMES = {
     "First": "_merging.outputs",
     "Max": "_merging.outputs",
     "Mean": "_merging.outputs",
+    "Metric": "_merging.metrics",
     "Min": "_merging.outputs",
     "Plan": "_partition.report",
     "ResidentFeed": "_feeds.feed",

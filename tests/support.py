@@ -76,15 +76,21 @@ def batches(data, batch_size, epochs=1, seed=None):
             yield {name: values[order[start : start + batch_size]] for name, values in data.items()}
 
 
-def placeholders(data):
-    return {name: v1.placeholder(a.dtype, (None, *a.shape[1:])) for name, a in data.items()}
+def placeholders(*steps):
+    """For batches like these; a size in which they differ is left open."""
+
+    def shape(name):
+        sizes = zip(*(step[name].shape[1:] for step in steps))
+        return [None, *(each[0] if len(set(each)) == 1 else None for each in sizes)]
+
+    return {name: v1.placeholder(array.dtype, shape(name)) for name, array in steps[0].items()}
 
 
 def train_plainly(loss_fn, optimizer, steps, minimize=None):
     """The weights after one-device training, with nothing of the library's."""
     steps = list(steps)
     with v1.Graph().as_default():
-        inputs = placeholders(steps[0])
+        inputs = placeholders(*steps)
         loss = loss_fn(inputs)
         loss = loss["loss"] if isinstance(loss, dict) else loss
         step = minimize(loss) if minimize else optimizer.minimize(loss)

@@ -8,23 +8,25 @@ import numpy as np
 
 from multigpu_tf._batches import Batch
 from multigpu_tf._feeds.resident import ResidentSupply
+from multigpu_tf._feeds.supply import Supply
 
 BLOCK_BYTES = 4 << 20
 # A step on a batch this large outlasts the cost of a call, so memory is better saved than spent.
 _LARGE_BATCH_BYTES, _LARGE_BATCHES = 128 << 10, 2
 
 
+def batches_in_a_block(supply: Supply) -> int:
+    batch_bytes = max(supply.batch_size * supply.schema.row_bytes, 1)
+    return BLOCK_BYTES // batch_bytes if batch_bytes < _LARGE_BATCH_BYTES else _LARGE_BATCHES
+
+
 class Blocks:
     """The host's side of ``ResidentSupply.stage``."""
 
-    def __init__(self, supply: ResidentSupply, most_batches: int, accumulate: int) -> None:
+    def __init__(self, supply: ResidentSupply, capacity: int) -> None:
         self._supply = supply
         size = supply.batch_size
-        batch_bytes = max(size * supply.schema.row_bytes, 1)
-        fitting = BLOCK_BYTES // batch_bytes if batch_bytes < _LARGE_BATCH_BYTES else _LARGE_BATCHES
-        fitting = min(fitting, most_batches)
-        self.capacity = max(fitting // accumulate, 1) * accumulate  # in batches
-        rows = supply.with_fillers(np.arange(self.capacity * size).reshape(-1, size))
+        rows = supply.with_fillers(np.arange(capacity * size).reshape(-1, size))
         devices = np.repeat(supply.devices, supply.widths)
         self._rows = [rows[:, devices == device] for device in dict.fromkeys(supply.devices)]
         # Where each row of each batch is, among the rows of the device that has it.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from multigpu_tf._devices import names as device_names
+from multigpu_tf._feeds.columns import AnyTensor, Column
 from multigpu_tf._graph.cells import Cell
 from multigpu_tf._graph.compat import Tensor, tf
 
@@ -14,40 +15,46 @@ _WORD = 4
 
 
 class Buffer:
-    """Holds ``source``, or ``some_rows`` of it, on ``device``. Build it in the host's device scope.
+    """Holds a column, or ``some_rows`` of it, on ``device``. Build it in the host's device scope.
 
     A dtype that a GPU cannot gather is stored as raw bytes in float32 words, so uint8 images stay
-    one byte a pixel.
+    one byte a pixel. Text, and sparse and ragged columns, stay on the host.
     """
 
-    def __init__(self, source: Tensor, some_rows: Tensor, device: str) -> None:
-        self._dtype = source.dtype
-        self._row_shape = source.shape.as_list()[1:]
-        self._device = device_names.host_of(device) if source.dtype == tf.string else device
-        self._as_words = device_names.is_gpu(self._device) and source.dtype not in _GATHERED_ON_GPU
-        self._elements = int(np.prod(self._row_shape))
+    def __init__(self, column: Column, parts: list[Tensor], some_rows: Tensor, device: str) -> None:
+        self._column, self._dtype, self._row_shape = column, column.dtype, list(column.shape)
+        is_gathered = column.dtype in _GATHERED_ON_GPU
+        fits_words = column.dtype != tf.string and None not in column.shape
+        is_local = column.is_dense and (is_gathered or fits_words)
+        self._device = device if is_local else device_names.host_of(device)
+        self._as_words = device_names.is_gpu(self._device) and not is_gathered
         stored, some = (
-            self._to_words(rows) if self._as_words else rows
-            for rows in (source, tf.gather(source, some_rows))
+            [self._to_words(rows[0])] if self._as_words else rows
+            for rows in (parts, column.gather(parts, some_rows))
         )
         with tf.device(self._device):
-            cell = Cell("rows", stored.dtype, stored.shape)
-            self.load = cell.assign(stored)
-            self.free = cell.free()
-            # tf.custom_gradient would otherwise take the cell for one of the model's variables.
-            self.contents = tf.stop_gradient(cell.read())
-            self.load_some = cell.assign(some)
-            with tf.control_dependencies([self.contents]):
-                self.replace = cell.assign(some)
+            cells = [Cell("rows", part.dtype, part.shape) for part in stored]
+            self.load = list(map(Cell.assign, cells, stored))
+            self.free = [cell.free() for cell in cells]
+            # tf.custom_gradient would otherwise take a cell for one of the model's variables.
+            self._contents = [tf.stop_gradient(cell.read()) for cell in cells]
+            self.load_some = list(map(Cell.assign, cells, some))
+            with tf.control_dependencies(self._contents):
+                self.replace = list(map(Cell.assign, cells, some))
 
-    def gather(self, rows: Tensor) -> Tensor:
+    def gather(self, rows: Tensor) -> AnyTensor:
         with tf.device(self._device):
             # Not a gather on the variable itself, which would make every read a copy.
-            taken = tf.gather(self.contents, rows)
+            taken = self._column.assemble(self._column.gather(self._contents, rows))
             if self._as_words:
                 taken = self._from_words(taken)
-        taken.set_shape(rows.shape.concatenate(self._row_shape))
+        if self._column.is_dense:
+            taken.set_shape(rows.shape.concatenate(self._row_shape))
         return taken
+
+    @property
+    def _elements(self) -> int:
+        return int(np.prod(self._row_shape))
 
     def _to_words(self, source: Tensor) -> Tensor:
         if self._dtype.size == _WORD:

@@ -56,8 +56,9 @@ class Feed:
         Args:
             sess: a ``Session`` or a ``MonitoredSession``.
             fetches: as for ``Session.run``, or a function of the step's index that returns that.
-            data: a batch; for a staged feed also a stream, which is an iterable of batches or a
-                function that returns one for each epoch. A stream is not shuffled or recut.
+            data: a batch; for a staged feed also a stream, which is a ``tf.data.Dataset``, an
+                iterable of batches, or a function that returns such an iterable for each epoch. A
+                stream is not shuffled or recut.
             epochs: passes over the data.
             shuffle: whether to reshuffle the rows each epoch.
             seed: with the epoch and the row count, it alone decides the order.
@@ -133,7 +134,7 @@ class StagedFeed(Feed):
     [[1.0, 2.0], [6.0]]
 
     Args:
-        example: any batch. Only its columns, row shapes and dtypes count.
+        example: any batch, or a ``tf.data.Dataset``. Only its columns, row shapes and dtypes count.
         batch_size: the rows of one step, over all towers.
         devices: a count, a list of names, or None for every GPU.
         dtypes: by column, a dtype to use in place of the example's.

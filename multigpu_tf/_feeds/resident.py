@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, Generator, Iterator, Mapping
+import itertools
+from typing import Any, Callable, Generator, Iterator, Mapping
 
 import numpy as np
 
 from multigpu_tf._feeds.buffers import Buffer
+from multigpu_tf._feeds.schema import Schema
 from multigpu_tf._feeds.shards import Shards, full_shards, layout, layout_placeholder
 from multigpu_tf._feeds.sources import Arrays, Source
 from multigpu_tf._feeds.supply import Delivery, Supply
-from multigpu_tf._graph.compat import Tensor, tf
+from multigpu_tf._graph import compat
+from multigpu_tf._graph.compat import Operation, Tensor, tf
+from multigpu_tf._jagged import arrays_of
 
 _FIRST_ROW = np.zeros(1, np.int64)
 
@@ -26,11 +30,14 @@ class ResidentSupply(Supply):
     """
 
     def _build(self) -> Shards:
-        self._inputs = {name: self.schema.placeholder(name) for name in self.schema.shapes}
+        self._inputs = {name: column.placeholders() for name, column in self.schema.columns.items()}
         wanted = {device: tf.placeholder(tf.int64, [None]) for device in self.devices}
-        self.block_inputs = [*self._inputs.values(), *wanted.values()]
+        self.block_inputs = [*itertools.chain(*self._inputs.values()), *wanted.values()]
         self._buffers = {
-            device: {name: Buffer(source, rows, device) for name, source in self._inputs.items()}
+            device: {
+                name: Buffer(self.schema.columns[name], parts, rows, device)
+                for name, parts in self._inputs.items()
+            }
             for device, rows in wanted.items()
         }
         buffers = [buffer for columns in self._buffers.values() for buffer in columns.values()]
@@ -48,34 +55,45 @@ class ResidentSupply(Supply):
             for _ in self.devices
         ]
         self._step_inputs = [vector, *indices]
-        return Shards(list(map(self._gather, self.devices, indices)), shares, rows)
+        return Shards(
+            list(map(self._gather, self.devices, indices)),
+            shares,
+            rows,
+            nesting=self.schema.nesting,
+        )
 
     def _gather(self, device: str, rows: Tensor) -> dict[str, Tensor]:
         return {name: buffer.gather(rows) for name, buffer in self._buffers[device].items()}
 
-    def plan_columns(self, plan: Tensor) -> list[Tensor]:
-        """Each tower's part of a table of row numbers with one batch a row, on its device."""
-        parts = []
+    def plan(
+        self, is_full: bool
+    ) -> tuple[Tensor, Callable[[Tensor], tuple[Shards, list[Operation]]]]:
+        """A plan is a table of row numbers, with one full batch a row."""
+        plan, parts = tf.placeholder(tf.int64, [None, sum(self.widths)], name="plan"), []
         for device, part in zip(self.devices, tf.split(plan, self.widths, 1)):
             with tf.device(device):
                 parts.append(tf.identity(part))
-        return parts
 
-    def planned_shards(self, parts: list[Tensor], step: Tensor) -> Shards:
-        """The full batch at row ``step`` of a plan; every shape is static."""
-        columns = []
-        for device, part in zip(self.devices, parts):
-            with tf.device(device):
-                columns.append(self._gather(device, tf.gather(part, step)))
-        return full_shards(columns, self.batch_size, self.devices)
+        def shards_at(step: Tensor) -> tuple[Shards, list[Operation]]:
+            columns = []
+            for device, part in zip(self.devices, parts):
+                with tf.device(device):
+                    columns.append(self._gather(device, tf.gather(part, step)))
+            return full_shards(columns, self.batch_size, self.devices), []
+
+        return plan, shards_at
 
     def with_fillers(self, plan: np.ndarray) -> np.ndarray:
         """A ``[batches, batch_size]`` table of rows, as a plan."""
         fillers = sum(self.widths) - self.batch_size
         return np.hstack([plan, *[plan[:, :1]] * fillers]) if fillers else plan
 
-    def source(self, data: Any, epochs: int, allow_empty: bool = False) -> Source:
-        source = super().source(data, epochs, allow_empty)
+    def source(
+        self, data: Any, epochs: int, allow_empty: bool = False, schema: Schema | None = None
+    ) -> Source:
+        source = (
+            None if compat.is_dataset(data) else super().source(data, epochs, allow_empty, schema)
+        )
         if not isinstance(source, Arrays):
             raise ValueError("a resident feed takes arrays; a stream needs the staged feed")
         return source
@@ -85,7 +103,8 @@ class ResidentSupply(Supply):
         if not isinstance(source, Arrays):  # the run brings blocks
             return
         columns = self.schema.cast(source.columns) if source.rows else self.schema.filler
-        self.quiet.run(self._fill, list(self._inputs.values()), list(columns.values()))
+        arrays = [array for column in columns.values() for array in arrays_of(column)]
+        self.quiet.run(self._fill, self.block_inputs[: len(arrays)], arrays)
 
     def deliver(self, source: Source, items: Iterator[Any]) -> Generator[Delivery, None, None]:
         for rows in items:

@@ -7,25 +7,59 @@ instead, and a share of 0, which keeps that row out of every result.
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, Mapping, NamedTuple
 
 import numpy as np
 
 from multigpu_tf._batches import shard_sizes
+from multigpu_tf._feeds.columns import AnyTensor, row_count, tensors_of
+from multigpu_tf._feeds.nesting import Nesting
 from multigpu_tf._graph.compat import Tensor, tf
 
 
 class Shards(NamedTuple):
     """Each number is a Python float where it is known at build time, else a float64 tensor."""
 
-    columns: list[dict[str, Tensor]]
+    columns: list[dict[str, AnyTensor]]
     shares: list[Any]  # each tower's fraction of the rows
     rows: Any
     full_batch: int | None = None  # the rows of a full batch over all ranks, where that is fixed
     is_balanced: bool = True  # whether the rows are shared out as `shard_sizes` says
+    nesting: Nesting | None = None  # how the model sees the columns; by default as a dict
 
     def tensors(self) -> list[Tensor]:
-        return [*(t for shard in self.columns for t in shard.values()), *self.shares, self.rows]
+        held = [t for shard in self.columns for each in shard.values() for t in tensors_of(each)]
+        return [*held, *self.shares, self.rows]
+
+
+def same_rows(columns: Mapping[str, AnyTensor], what: str) -> Any:
+    """The row count: a Python int if it is static, else a tensor that checks all columns."""
+    static = {n: t.shape.as_list()[0] if t.shape.ndims else None for n, t in columns.items()}
+    known = {name: rows for name, rows in static.items() if rows is not None}
+    if len(set(known.values())) > 1:
+        raise ValueError(f"the columns of {what} differ in their number of rows: {known}")
+    if len(known) == len(static):
+        return next(iter(known.values()))
+    (first, rows), *others = [(name, row_count(tensor)) for name, tensor in columns.items()]
+    checks = [
+        tf.raw_ops.Assert(
+            condition=tf.equal(length, rows),
+            data=[f"columns {name!r} and {first!r} have rows:", length, rows],
+        )
+        for name, length in others
+    ]
+    with tf.control_dependencies(checks):
+        return tf.identity(rows)
+
+
+def cuts(rows: Any, towers: int) -> tuple[list[tuple[Any, Any]], list[Any]]:
+    """Where each tower's rows start and stop, and how many are real. ``rows`` may be a tensor."""
+    smaller, larger = (tf.minimum, tf.maximum) if tf.is_tensor(rows) else (min, max)
+    size, extra = rows // towers, rows % towers
+    edges = [index * size + smaller(index, extra) for index in range(towers + 1)]
+    sizes = [stop - start for start, stop in zip(edges, edges[1:])]
+    starts = [start * smaller(count, 1) for start, count in zip(edges, sizes)]
+    return [(start, start + larger(count, 1)) for start, count in zip(starts, sizes)], sizes
 
 
 @functools.lru_cache(maxsize=256)

@@ -5,23 +5,38 @@ from __future__ import annotations
 import hashlib
 import itertools
 import mmap
-from typing import Any, Iterable, Iterator, Union
+from typing import Any, Iterable, Iterator, NamedTuple, Union
 
 import numpy as np
 
 from multigpu_tf._batches import Batch, row_count
-from multigpu_tf._columns import LazyColumn, column_names
+from multigpu_tf._columns import LazyColumn
 from multigpu_tf._feeds.schema import Schema
 from multigpu_tf._graph.compat import tf
+from multigpu_tf._jagged import arrays_of
 
 _SAMPLE_ROWS = 64
+
+
+class Ticket(NamedTuple):
+    """Stands for a batch that is in the staging areas already."""
+
+    rows: int
+
+
+def rows_of(batch: Batch | Ticket) -> int:
+    return batch.rows if isinstance(batch, Ticket) else len(next(iter(batch.values())))
 
 
 class Arrays:
     def __init__(self, schema: Schema, data: Any, allow_empty: bool) -> None:
         self.columns = schema.check(data, allow_empty, lazily=True)
         self.rows = row_count(self.columns)
-        self.bytes = self.rows * schema.row_bytes
+        self.bytes = sum(
+            array.size * (schema.dtypes[name] if array is column else array.dtype).itemsize
+            for name, column in self.columns.items()
+            for array in arrays_of(column)
+        )
         self.on_disk = any(map(_is_on_disk, self.columns.values()))
         self._schema = schema
 
@@ -29,7 +44,7 @@ class Arrays:
         """Tells other or reordered rows apart, by a sample of them."""
         rows = np.linspace(0, self.rows - 1, min(self.rows, _SAMPLE_ROWS)).astype(np.int64)
         digest, sample = hashlib.sha256(), self._schema.take(self.columns, rows)
-        for column in (sample[name] for name in sorted(sample, key=str)):
+        for column in (a for name in sorted(sample, key=str) for a in arrays_of(sample[name])):
             is_text = column.dtype == object
             digest.update(
                 b"".join(map(tf.compat.as_bytes, column.flat)) if is_text else column.tobytes()
@@ -42,8 +57,8 @@ class Stream:
         kind = type(data)
         if kind.__module__.startswith("tensorflow") and "Numpy" not in kind.__name__:
             raise ValueError(
-                f"a {type(data).__name__} is not data on the host. Pass its tensors to Towers, "
-                "or pass a function that yields its batches from sess.run."
+                f"a {type(data).__name__} is not data on the host. Pass a tf.data.Dataset of "
+                "batches, or give an iterator's tensors to Towers."
             )
         if isinstance(data, (str, bytes, np.ndarray)) or not (
             callable(data) or isinstance(data, Iterable)
@@ -52,7 +67,7 @@ class Stream:
                 "data must be a dict of arrays, an iterable of such batches, or a function that "
                 f"returns one; got {type(data).__name__}"
             )
-        if isinstance(data, (list, tuple)) and data and column_names(data[0]) is None:
+        if isinstance(data, (list, tuple)) and data and not schema.nesting.is_batch(data[0]):
             raise ValueError(
                 f"data must be a dict of arrays, such as {{'x': x, 'y': y}}, or a list of such "
                 f"batches; got a {kind.__name__} of {type(data[0]).__name__}"
@@ -81,6 +96,9 @@ class Stream:
                 raise ValueError(f"batch {number} of the stream: {error}") from None
             # A copy, because the stream may refill its arrays while this batch still waits.
             yield self._schema.copy(checked)
+        self.require_batches(number, skip)
+
+    def require_batches(self, number: int, skip: int) -> None:
         if number < skip and not self._allow_empty:
             raise ValueError(f"the stream ended after {number} batches; the run was at {skip}")
         if number == 0 and not self._allow_empty:
@@ -91,7 +109,7 @@ Source = Union[Arrays, Stream]
 
 
 def as_source(schema: Schema, data: Any, epochs: int, allow_empty: bool = False) -> Source:
-    if column_names(data) is not None:
+    if schema.nesting.is_batch(data):
         return Arrays(schema, data, allow_empty)
     return Stream(schema, data, epochs, allow_empty)
 

@@ -4,77 +4,166 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, Generator, Iterator, Mapping, NamedTuple
+import itertools
+from typing import Any, Callable, Generator, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
 from multigpu_tf._batches import Batch
 from multigpu_tf._devices import names as device_names
+from multigpu_tf._feeds.blocks import batches_in_a_block
+from multigpu_tf._feeds.datasets import Pipe, Piped
 from multigpu_tf._feeds.prefetch import Prefetch
-from multigpu_tf._feeds.shards import Shards, layout, layout_placeholder
-from multigpu_tf._feeds.sources import Arrays, Source
+from multigpu_tf._feeds.runner import Runner
+from multigpu_tf._feeds.schema import Schema
+from multigpu_tf._feeds.shards import Shards, full_shards, layout, layout_placeholder
+from multigpu_tf._feeds.sources import Arrays, Source, Ticket, rows_of
 from multigpu_tf._feeds.supply import Delivery, Supply
-from multigpu_tf._graph import compat
-from multigpu_tf._graph.compat import Session, Tensor, tf
+from multigpu_tf._graph import compat, roles
+from multigpu_tf._graph.compat import Operation, Session, Tensor, tf
+from multigpu_tf._jagged import arrays_of
 
 # A smaller batch is cut in less time than it takes to hand it between threads.
 _THREAD_BYTES = 128 << 10
+_MOST_BATCHES_A_CALL = 32
 
 
 class _Cut(NamedTuple):
     rows: int
     layout: np.ndarray
-    arrays: list[np.ndarray]
+    arrays: list[np.ndarray]  # none if the batch is staged already
 
 
 class StagedSupply(Supply):
+    """A batch is staged along with the step before it, or earlier, in return for a ``Ticket``."""
+
     def _build(self) -> Shards:
-        names = list(self.schema.shapes)
+        columns = self.schema.columns.values()
         self._layout, shares, rows = layout_placeholder(len(self.devices))
-        self._inputs = [self.schema.placeholder(name) for _ in self.devices for name in names]
+        by_tower = [[column.placeholders() for column in columns] for _ in self.devices]
+        self._widths = list(map(len, by_tower[0]))
+        self._inputs = tf.nest.flatten(by_tower)
+        self._pipes: dict[tuple[int, tuple[str, ...]], Pipe] = {}
+        self._has_tickets = False
 
-        def by_tower(tensors: list[Tensor]) -> list[list[Tensor]]:
-            return [tensors[at : at + len(names)] for at in range(0, len(tensors), len(names))]
-
+        self._on_host, self._on_towers = _area(self._inputs), []
+        stays_on_host = any(each.dtype == tf.string or not each.is_dense for each in columns)
+        if any(map(device_names.is_gpu, self.devices)) and not stays_on_host:
+            for device, tensors in zip(self.devices, self._by_tower(self._inputs)):
+                with tf.device(device):
+                    self._on_towers.append(_area(tensors))
+        self._put = self._stage(self._inputs)
         # Each get depends on the layout's placeholder, so that a fetch outside `steps` fails at
         # once. Otherwise it would wait for ever on an empty area.
-        area = _area(self._inputs)
-        put = area.put(self._inputs)
-        clears = [area.clear()]
-        if any(map(device_names.is_gpu, self.devices)) and not any(
-            tensor.dtype == tf.string for tensor in self._inputs
-        ):
-            with tf.control_dependencies([put]):
-                arriving = by_tower(_get(area))
-            puts, shards = [], []
-            for device, tensors in zip(self.devices, arriving):
-                with tf.device(device):
-                    area = _area(tensors)
-                    puts.append(area.put(tensors))
-                    clears.append(area.clear())
-                    with tf.control_dependencies([rows]):
-                        shards.append(_get(area))
-            put = tf.group(puts)
-        else:
-            with tf.control_dependencies([rows]):
-                shards = by_tower(_get(area))
-        self._put = put
-        self._take = tf.group([shard[0].op for shard in shards])
+        with tf.control_dependencies([rows]):
+            self._arrived = self._unstage()
+        self._take = tf.group(_ops(self._arrived))
+        clears = [self._on_host.clear()]
+        for device, area in zip(self.devices, self._on_towers):
+            with tf.device(device):
+                clears.append(area.clear())
         self._clear = tf.group(clears)
-        return Shards([dict(zip(names, shard)) for shard in shards], shares, rows)
+        return Shards(self._assembled(self._arrived), shares, rows, nesting=self.schema.nesting)
+
+    def _by_tower(self, parts: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+        width = sum(self._widths)
+        return [parts[at : at + width] for at in range(0, len(parts), width)]
+
+    def _stage(self, parts: list[Tensor]) -> Operation:
+        puts = [self._on_host.put(parts)]
+        if self._on_towers:
+            with tf.control_dependencies(puts):
+                arriving = self._by_tower(_get(self._on_host))
+            for device, area, tensors in zip(self.devices, self._on_towers, arriving):
+                with tf.device(device):
+                    puts.append(area.put(list(tensors)))
+        return tf.group(puts)
+
+    def _unstage(self) -> list[Tensor]:
+        parts = []
+        for device, area in zip(self.devices, self._on_towers):
+            with tf.device(device):
+                parts += _get(area)
+        return parts or _get(self._on_host)
+
+    def _assembled(self, parts: Sequence[Tensor]) -> list[dict[str, Any]]:
+        remaining = iter(parts)
+        return [
+            {
+                name: column.assemble(list(itertools.islice(remaining, width)))
+                for (name, column), width in zip(self.schema.columns.items(), self._widths)
+            }
+            for _ in self.devices
+        ]
+
+    def plan(
+        self, is_full: bool
+    ) -> tuple[Tensor, Callable[[Tensor], tuple[Shards, list[Operation]]]]:
+        """The loop takes its batches from the staging areas. A plan has each one's layout."""
+        plan = tf.placeholder(tf.float64, [None, len(self.devices) + 1], name="plan")
+
+        def shards_at(step: Tensor) -> tuple[Shards, list[Operation]]:
+            with tf.control_dependencies([step]):
+                parts = self._unstage()
+            columns, takes = self._assembled(parts), _ops(parts)
+            if not is_full:
+                *shares, rows = tf.unstack(tf.gather(plan, step))
+                return Shards(columns, shares, rows), takes
+            for shard, cut in zip(columns, layout(self.batch_size, len(self.devices))[0]):
+                for name, tensor in shard.items():
+                    if self.schema.columns[name].is_dense:
+                        tensor.set_shape([cut.stop - cut.start, *self.schema.columns[name].shape])
+            return full_shards(columns, self.batch_size, self.devices), takes
+
+        return plan, shards_at
+
+    def source(
+        self, data: Any, epochs: int, allow_empty: bool = False, schema: Schema | None = None
+    ) -> Source:
+        if not compat.is_dataset(data):
+            return super().source(data, epochs, allow_empty, schema)
+        schema = schema or self.schema
+        key = id(data), tuple(schema.needed)
+        if key not in self._pipes:
+            if compat.graph_of_dataset(data) is not self._graph:
+                raise ValueError(
+                    "the data set was made outside this graph; create it along with the model"
+                )
+            with compat.extending(self._graph), roles.building(roles.Role.INPUT):
+                with tf.device(device_names.host_of(self.devices[0])):
+                    self._pipes[key] = Pipe(data, schema, len(self.devices), self._stage)
+        most = min(batches_in_a_block(self), _MOST_BATCHES_A_CALL)
+        return Piped(self._pipes[key], self._ticket_runner, most, allow_empty)
+
+    def enqueue(self, batch: Batch | Ticket) -> Ticket:
+        """Stages a batch now."""
+        cut = self._cut(batch)
+        if cut.arrays:
+            self._ticket_runner().run(self._put, self._inputs, cut.arrays)
+        return Ticket(cut.rows)
+
+    def _ticket_runner(self) -> Runner:
+        self._has_tickets = True
+        return self.quiet
+
+    def _load(self, source: Source | None, claim: contextlib.ExitStack) -> None:
+        self._drop_tickets()  # the last run's reader may have outlived it
+        self._has_tickets = False
+        claim.callback(self._drop_tickets)
+
+    def _drop_tickets(self) -> None:
+        if self._has_tickets:
+            self._tidy(self._clear)
 
     def deliver(self, source: Source, items: Iterator[Any]) -> Generator[Delivery, None, None]:
         with contextlib.ExitStack() as cleanup:
             # A slow stream must not hold back the step that is already staged.
             ready = getattr(items, "ready", lambda: True)
-            cuts: Iterator[_Cut]
+            cuts = (self._cut(self._taken(source, item)) for item in items)
             if isinstance(source, Arrays):
-                cuts = (self._cut(self.schema.take(source.columns, rows)) for rows in items)
                 large = self.batch_size * self.schema.row_bytes > _THREAD_BYTES
                 if source.on_disk or (large and source.rows > self.batch_size):
-                    cuts = cleanup.enter_context(contextlib.closing(Prefetch(cuts)))
-            else:
-                cuts = map(self._cut, items)
+                    cuts = cleanup.enter_context(contextlib.closing(Prefetch(cuts)))  # type: ignore[arg-type]
             try:
                 yield from self._pipeline(cuts, ready)
             except BaseException:
@@ -85,15 +174,16 @@ class StagedSupply(Supply):
         self, sess: Session, source: Source, items: Iterator[Any]
     ) -> Iterator[Delivery]:
         """Feeds the shards directly. That is slower, but shares nothing with a run in progress."""
-        tensors = [self._layout, *(t for shard in self.shards.columns for t in shard.values())]
         for item in items:
-            cut = self._cut(
-                self.schema.take(source.columns, item) if isinstance(source, Arrays) else item
-            )
-            fed = dict(zip(tensors, [cut.layout, *cut.arrays]))
+            cut = self._cut(self._taken(source, item))
+            fed = dict(zip([self._layout, *self._arrived], [cut.layout, *cut.arrays]))
             yield Delivery(
                 cut.rows, lambda it, more, fed=fed: sess.run(it, {**(more or {}), **fed})
             )
+
+    def _taken(self, source: Source, item: Any) -> Batch | Ticket:
+        is_rows = isinstance(source, Arrays) and isinstance(item, np.ndarray)
+        return self.schema.take(source.columns, item) if is_rows else item  # type: ignore[union-attr]
 
     def _pipeline(self, cuts: Iterator[_Cut], ready: Any) -> Iterator[Delivery]:
         current = None
@@ -102,7 +192,8 @@ class StagedSupply(Supply):
                 current = next(cuts, None)
                 if current is None:
                     return
-                self.quiet.run(self._put, self._inputs, current.arrays)
+                if current.arrays:
+                    self.quiet.run(self._put, self._inputs, current.arrays)
             following, failure = None, None
             if ready():
                 try:
@@ -124,22 +215,28 @@ class StagedSupply(Supply):
     ) -> Any:
         """One ``Session.run`` computes this batch and stages the next."""
         targets, feeds, values = [fetches, self._take], [self._layout], [current.layout]
-        if following is not None:
+        if following is not None and following.arrays:
             targets.append(self._put)
             feeds += self._inputs
             values += following.arrays
         return self.runner.run(targets, feeds, values, feed_dict, **trace)[0]
 
-    def _cut(self, batch: Batch) -> _Cut:
-        rows = len(next(iter(batch.values())))
+    def _cut(self, batch: Batch | Ticket) -> _Cut:
+        rows = rows_of(batch)
         cuts, vector = layout(rows, len(self.devices))
+        if isinstance(batch, Ticket):
+            return _Cut(rows, vector, [])
         columns = (batch if rows else self.schema.filler).values()
-        return _Cut(rows, vector, [column[cut] for cut in cuts for column in columns])
+        return _Cut(rows, vector, [a for cut in cuts for c in columns for a in arrays_of(c[cut])])
 
 
-def _area(like: list[Tensor]) -> Any:
+def _area(like: Sequence[Tensor]) -> Any:
     return compat.StagingArea([t.dtype for t in like], [t.shape for t in like])
 
 
 def _get(area: Any) -> list[Tensor]:
     return tf.nest.flatten(area.get())
+
+
+def _ops(tensors: Sequence[Tensor]) -> list[Operation]:
+    return list(dict.fromkeys(tensor.op for tensor in tensors))

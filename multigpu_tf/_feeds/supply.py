@@ -13,7 +13,7 @@ from multigpu_tf._feeds.schema import Schema
 from multigpu_tf._feeds.shards import Shards
 from multigpu_tf._feeds.sources import Source, as_source
 from multigpu_tf._graph import compat, roles
-from multigpu_tf._graph.compat import Operation, Session, tf
+from multigpu_tf._graph.compat import Operation, Session, Tensor, tf
 
 
 class Delivery(NamedTuple):
@@ -40,9 +40,11 @@ class Supply(abc.ABC):
         with tf.control_dependencies(None), roles.building(roles.Role.INPUT), tf.device(host):
             self.shards = self._build()
 
-    def source(self, data: Any, epochs: int, allow_empty: bool = False) -> Source:
-        """``data``, checked."""
-        return as_source(self.schema, data, epochs, allow_empty)
+    def source(
+        self, data: Any, epochs: int, allow_empty: bool = False, schema: Schema | None = None
+    ) -> Source:
+        """``data``, checked. ``schema`` may ask for fewer columns than the supply's own."""
+        return as_source(schema or self.schema, data, epochs, allow_empty)
 
     def attach(self, sess: Session) -> None:
         """Raises unless ``sess`` can run this supply."""
@@ -68,6 +70,15 @@ class Supply(abc.ABC):
     @abc.abstractmethod
     def deliver(self, source: Source, items: Iterator[Any]) -> Generator[Delivery, None, None]:
         """A delivery per item: an array of row numbers, or for a stream the batch itself."""
+
+    @abc.abstractmethod
+    def plan(
+        self, is_full: bool
+    ) -> tuple[Tensor, Callable[[Tensor], tuple[Shards, list[Operation]]]]:
+        """The placeholder for a loop's plan, and a function that builds the shards of one step.
+
+        That also returns ops which each step must run. ``is_full`` promises full batches.
+        """
 
     @abc.abstractmethod
     def _build(self) -> Shards:

@@ -6,6 +6,7 @@ import contextlib
 import gc
 import inspect
 import itertools
+import threading
 import traceback
 import weakref
 from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
@@ -15,6 +16,7 @@ from tensorflow.core.framework import function_pb2
 from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.client import session as _session
 from tensorflow.python.client import timeline as _timeline
+from tensorflow.python.data.ops import dataset_ops as _datasets
 from tensorflow.python.framework import function as _function
 from tensorflow.python.framework import function_def_to_graph as _function_import
 from tensorflow.python.framework import kernels as _kernels
@@ -38,6 +40,7 @@ Graph = Any
 
 IS_V1 = tensorflow.__version__.startswith("1.")
 _stateful: dict[str, bool] = {}
+_extension_lock = threading.RLock()
 _frame_numbers = itertools.count()
 _seeds_taken: weakref.WeakKeyDictionary[Graph, Iterator[int]] = weakref.WeakKeyDictionary()
 StagingArea = _data_flow.StagingArea
@@ -417,6 +420,44 @@ def _function_definition(
         )
         definition.ret[f"output_{index}"] = names[tensor.name]
     return definition
+
+
+# Data
+
+
+def is_dataset(value: Any) -> bool:
+    return isinstance(value, _datasets.DatasetV2)
+
+
+def graph_of_dataset(dataset: Any) -> Graph | None:
+    """None for one that was made eagerly."""
+    variant = dataset._variant_tensor
+    return None if hasattr(variant, "numpy") else variant.graph
+
+
+def is_spec(value: Any) -> bool:
+    return isinstance(value, (tf.TensorSpec, tf.SparseTensorSpec, tf.RaggedTensorSpec))
+
+
+def traits(value: Any) -> tuple[Any, Any, int]:
+    """The shape, dtype and ragged rank of any kind of tensor, or of its spec."""
+    if isinstance(value, tf.RaggedTensorSpec):  # TensorFlow 1.15 has no public names for these
+        return value._shape, value._dtype, value._ragged_rank
+    return value.shape, value.dtype.base_dtype, getattr(value, "ragged_rank", 0)
+
+
+@contextlib.contextmanager
+def extending(graph: Graph) -> Iterator[None]:
+    """Builds in ``graph``, outside all scopes, even if it is finalized."""
+    with _extension_lock:
+        was_finalized = graph.finalized
+        graph._unsafe_unfinalize()
+        try:
+            with graph.as_default(), outside_scopes(graph):
+                yield
+        finally:
+            if was_finalized:
+                graph.finalize()
 
 
 # Sessions

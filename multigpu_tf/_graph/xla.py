@@ -58,12 +58,18 @@ def _outside_problem(inputs: Iterable[Tensor], home: str) -> str | None:
     return None
 
 
-def compile_by_device(ops: Sequence[Operation], results: Sequence[Tensor]) -> int:
+def compile_by_device(
+    ops: Sequence[Operation], results: Sequence[Tensor], only_static: bool = False
+) -> int:
     """Replaces stretches of ``ops`` by compiled calls, and returns the number of calls."""
     needed = walk.ancestors(results, set(ops).__contains__)
     fetched = {tensor.op for tensor in results}
     calls = 0
-    for stretch in _stretches(needed, lambda op: op not in fetched and _can_compile(op)):
+
+    def is_wanted(op: Operation) -> bool:
+        return op not in fetched and _can_compile(op) and (not only_static or _has_fixed_shapes(op))
+
+    for stretch in _stretches(needed, is_wanted):
         if sum(map(_cost, stretch)) >= _LAUNCH_COST:
             call = _replace(stretch, needed)
             needed = (needed - set(stretch)) | {call}
@@ -210,3 +216,13 @@ def _has_plain_dtypes(op: Operation) -> bool:
         and (dtype.is_floating or dtype.is_integer or dtype in (tf.bool, tf.resource))
         for dtype in (tensor.dtype for tensor in [*op.inputs, *op.outputs])
     )
+
+
+def _has_fixed_shapes(op: Operation) -> bool:
+    """XLA also compiles anew for each value of an integer that serves as a shape or an axis."""
+    is_count = [
+        t.dtype == tf.int32 and t.shape.ndims in (0, 1) and t.op.type != "Const" for t in op.inputs
+    ]
+    return all(
+        t.shape.is_fully_defined() for t in [*op.inputs, *op.outputs] if t.dtype != tf.resource
+    ) and not any(is_count)

@@ -12,6 +12,7 @@ from multigpu_tf._partition.analysis import Analysis
 from multigpu_tf._partition.building.builder import Builder
 from multigpu_tf._partition.building.values import Values
 from multigpu_tf._partition.feeding import FeedCheck
+from multigpu_tf._partition.layouts import Split
 from multigpu_tf._partition.nodes import Node, Value
 from multigpu_tf._variables import slices
 from multigpu_tf._variables.placement import Variables
@@ -43,7 +44,7 @@ class Partition:
         self.graph = tf.get_default_graph()
         self.analysis = Analysis(inputs, are_aligned)
         self.ops: list[Operation] = []
-        self._variables = variables
+        self._variables, self._axes = variables, [axis for _, axis in inputs]
         self._values = Values(variables, own)
         self._builder = Builder(self._values, variables, tick)
         self._feeds = FeedCheck(self.graph)
@@ -58,7 +59,8 @@ class Partition:
             self._values.wholes[value] = wholes[index]
             if value.split and parts is not None:
                 self._values.parts[value] = list(parts[index])
-            for symbol in sizes.symbols_of(value.dims[0] if value.dims else None):
+            has_rows = value.dims and self._axes[index] == 0
+            for symbol in sizes.symbols_of(value.dims[0] if value.dims and has_rows else None):
                 self._values.counts[symbol] = rows
 
     def compute(
@@ -115,6 +117,14 @@ class Partition:
         """The axis along which the towers cut a tensor that they have computed."""
         (value,), _ = self.analysis.extend([tensor])
         return value.split.axis if isinstance(value, Value) and value.split else 0
+
+    def parts(self, tensor: Tensor) -> list[Tensor]:
+        """Each tower's rows, on axis 0, of a tensor that the towers have computed."""
+        (value,), _ = self.analysis.extend([tensor])
+        assert isinstance(value, Value)
+        layout = Split(0, value.dims[0] if value.dims else value.own_dim(0))
+        with self._building():
+            return [self._values.part(value, layout, tower) for tower in self._values.towers]
 
     def accept(self, tensors: Sequence[Tensor]) -> None:
         """Later requests that lead to these tensors take them as they are."""

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import collections
-from typing import Iterator
+from typing import Any, Iterator
 
 from multigpu_tf._batches import Batch
 from multigpu_tf._feeds.prefetch import Prefetch
+from multigpu_tf._feeds.sources import Ticket, rows_of
 from multigpu_tf._feeds.supply import Supply
 from multigpu_tf._merging.peers import Peers
 
@@ -19,14 +20,16 @@ class Backlog:
 
     def __init__(
         self,
-        batches: Iterator[Batch],
+        batches: Iterator[Batch | Ticket],
         supply: Supply,
         peers: Peers,
         accumulate: int = 1,
         run: int = 0,
+        any_size: bool = False,
     ) -> None:
         """``run`` is the most batches that one run of the loop takes; 0 if there is no loop."""
-        self.waiting: list[Batch] = []
+        self.waiting: list[Any] = []
+        self._any_size = any_size
         self._ahead = Prefetch(batches, max(run, 2))
         self._supply, self._peers, self._accumulate, self._run = supply, peers, accumulate, run
         self._full = 0  # how many of the first waiting batches are known to be full
@@ -78,7 +81,9 @@ class Backlog:
         # The source's error comes after the updates on its earlier batches.
         if len(waiting) < least and self._end and not isinstance(self._end, StopIteration):
             raise self._end
-        size = self._supply.batch_size if self._run else None
-        while self._full < len(waiting) and len(next(iter(waiting[self._full].values()))) == size:
+        while self._run and self._full < len(waiting) and self._fits(rows_of(waiting[self._full])):
             self._full += 1
         return self._full, min(len(waiting), least)
+
+    def _fits(self, rows: int) -> bool:
+        return rows > 0 if self._any_size else rows == self._supply.batch_size

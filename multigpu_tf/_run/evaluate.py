@@ -16,6 +16,7 @@ from multigpu_tf._merging.outputs import require_joinable
 from multigpu_tf._merging.rules import ROWS
 from multigpu_tf._merging.tally import Tally
 from multigpu_tf._run.backlog import Backlog
+from multigpu_tf._run.kept import Kept
 from multigpu_tf._run.schedule import Schedule
 from multigpu_tf._step.program import Program
 
@@ -27,19 +28,43 @@ def evaluate(
     names: list[str],
     feed_dict: Mapping[Any, Any] | None,
 ) -> dict[str, Any]:
-    outputs = {name: program.evaluated[name] for name in names}
+    evaluation = program.evaluation
+    # The state of metrics and of carried rows, and a data set's staged batches, serve one call.
+    is_alone = evaluation.carry.first or schedule.is_piped or evaluation.meters.keys() & set(names)
+    is_first = evaluation.supply.in_use.acquire(blocking=bool(is_alone))
+    try:
+        return _evaluate(program, compat.plain_session(sess), schedule, names, feed_dict, is_first)
+    finally:
+        if is_first:
+            evaluation.supply.in_use.release()
+
+
+def _evaluate(
+    program: Program,
+    sess: Session,
+    schedule: Schedule,
+    names: list[str],
+    feed_dict: Mapping[Any, Any] | None,
+    is_staged: bool,
+) -> dict[str, Any]:
+    """``sess`` is a plain session, as hooks would count these runs as training steps."""
+    evaluation = program.evaluation
+    outputs = {name: evaluation.outputs[name] for name in names if name in evaluation.outputs}
+    meters = {name: evaluation.meters[name] for name in names if name not in outputs}
+    kept = Kept(sess, evaluation.carry, meters, program.peers)
+    kept.reset()
     fetches = [
         [output.value for output in outputs.values()],
         {name: output.weight for name, output in outputs.items() if output.weight_parts},
+        [evaluation.advance, *(meter.update for meter in meters.values())],
     ]
     rules = {name: output.rule for name, output in outputs.items()}
     tally = Tally(rules)
-    per_row: dict[str, list[np.ndarray]] = {name: [] for name in names if rules[name] is ROWS}
-    # On the plain session, as hooks would count these runs as training steps.
-    with _batches(program, compat.plain_session(sess), schedule) as batches:
+    per_row: dict[str, list[np.ndarray]] = {name: [] for name in outputs if rules[name] is ROWS}
+    with _batches(program, sess, schedule, is_staged) as batches:
         for batch in batches:
-            values, weights = batch.run(fetches, feed_dict)
-            for name, value in zip(names, values):
+            values, weights, _ = batch.run(fetches, feed_dict)
+            for name, value in zip(outputs, values):
                 if name in per_row:
                     value = np.moveaxis(value, outputs[name].axis, 0)
                     require_joinable(name, [part.shape for part in [*per_row[name][:1], value]])
@@ -48,7 +73,7 @@ def evaluate(
                     tally.add(name, _wide(value)[None], np.array([weights.get(name, batch.rows)]))
 
     total = Tally(rules, *program.peers.gather(tally.state))
-    results = {}
+    results = kept.results()
     for name, output in outputs.items():
         result = (
             ROWS.join_arrays(per_row[name] or [np.zeros(0)])
@@ -64,9 +89,13 @@ def evaluate(
 
 
 @contextlib.contextmanager
-def _batches(program: Program, sess: Session, schedule: Schedule) -> Iterator[Iterator[Delivery]]:
-    supply, source = program.evaluation_supply, schedule.source
+def _batches(
+    program: Program, sess: Session, schedule: Schedule, is_staged: bool
+) -> Iterator[Iterator[Delivery]]:
+    supply, source = program.evaluation.supply, schedule.source
     with contextlib.ExitStack() as cleanup:
+        if is_staged:
+            cleanup.enter_context(supply.running(sess, source))
         items: Iterator[Any]
         if isinstance(source, Arrays):
             rows = np.arange(source.rows, dtype=np.int64)
@@ -75,9 +104,7 @@ def _batches(program: Program, sess: Session, schedule: Schedule) -> Iterator[It
             items = cleanup.enter_context(
                 contextlib.closing(Backlog(source.open(), supply, program.peers))
             )
-        if supply.in_use.acquire(blocking=False):
-            cleanup.callback(supply.in_use.release)
-            cleanup.enter_context(supply.running(sess, source))
+        if is_staged:
             yield cleanup.enter_context(contextlib.closing(supply.deliver(source, items)))
         else:
             yield supply.deliver_unstaged(sess, source, items)

@@ -8,7 +8,9 @@ import logging
 import math
 import time
 import uuid
-from typing import Any
+from typing import Any, Mapping
+
+import numpy as np
 
 from multigpu_tf._feeds import order
 from multigpu_tf._feeds.sources import Arrays
@@ -17,8 +19,9 @@ from multigpu_tf._graph.compat import Session
 from multigpu_tf._run import reporting, schedule
 from multigpu_tf._run.evaluate import evaluate
 from multigpu_tf._run.history import History
+from multigpu_tf._run.kept import Kept
 from multigpu_tf._run.ledger import Ledger
-from multigpu_tf._run.looping import ResidentStepper, StagedStepper
+from multigpu_tf._run.looping import QueuedStepper, ResidentStepper, StagedStepper
 from multigpu_tf._run.pace import Pace
 from multigpu_tf._run.position import Position
 from multigpu_tf._run.request import Own, Request
@@ -26,6 +29,7 @@ from multigpu_tf._run.signals import Signals
 from multigpu_tf._run.steppers import Course, Stepper
 from multigpu_tf._step import records, scaling
 from multigpu_tf._step.program import Program
+from multigpu_tf._towers import structure
 
 _log = logging.getLogger("multigpu_tf")
 
@@ -50,10 +54,13 @@ class Fit:
         self._sess, self._plain = sess, compat.plain_session(sess)
         self._should_stop = getattr(sess, "should_stop", lambda: False)
         self._schedule = schedule.agree_on(program.supply, self._peers, data, request.epochs)
+        if self._step.carry.first and own.shuffle and self._schedule.rows is not None:
+            raise ValueError("carry links each batch to the next, so it needs shuffle=False")
+        self._kept = Kept(self._plain, self._step.carry, self._step.meters, self._peers)
         self._validation = None
         if request.validates:
             self._validation = schedule.agree_on(
-                program.evaluation_supply, self._peers, own.validation, request.epochs
+                program.evaluation.supply, self._peers, own.validation, request.epochs
             )
         self._had_rows = True  # in the latest batch, and so in all before it in this epoch
         self._history = History()
@@ -116,6 +123,10 @@ class Fit:
             self._plain.run(step.scale.load, {step.scale.new_state: state})
         if step.accumulator.clear is not None:
             self._program.supply.quiet.run(step.accumulator.clear)
+        if position.batch:
+            self._kept.restore(position.kept)
+        else:
+            self._kept.reset()
         memory.sess, memory.position = self._sess, position
         return position
 
@@ -144,6 +155,8 @@ class Fit:
             )
             if fits:
                 return ResidentStepper(program, course)
+            if self._schedule.is_piped or not program.supply.schema.is_regular:
+                return QueuedStepper(program, course, self._request.read_ahead)
             return StagedStepper(program, course, self._request.read_ahead)
         if obstacle not in self._memory.explained:
             self._memory.explained.add(obstacle)
@@ -199,6 +212,7 @@ class Fit:
         self._align_ranks()
         self._report()
         self._ledger.end_epoch()
+        self._kept.reset()
         self._signals.release()
         self._ledger.set_stopped(self._ask_to_stop())
         self._unsaved = self._unsaved or position.stopped or self._schedule.rows is not None
@@ -211,13 +225,14 @@ class Fit:
         self._peers.copy_variables(self._plain, self._program.model_state, is_source=self._had_rows)
 
     def _report(self) -> None:
-        values = self._ledger.epoch_values()
+        values = {**self._ledger.epoch_values(), **_numbers(self._kept.results())}
         if self._validation is not None:
-            names = list(records.scalars(self._program.evaluated))
+            evaluation = self._program.evaluation
+            names = [*records.scalars(evaluation.outputs), *evaluation.meters]
             results = evaluate(
                 self._program, self._sess, self._validation, names, self._feed_dict()
             )
-            values.update({f"val_{name}": float(value) for name, value in results.items()})
+            values.update({f"val_{name}": value for name, value in _numbers(results).items()})
         self._signals.hold()
         for name, value in values.items():
             self._history.setdefault(name, []).append(value)
@@ -247,6 +262,7 @@ class Fit:
         self._signals.hold()
         checkpoints, scale = self._own.checkpoints, self._step.scale.state
         self._ledger.settle(None if scale is None else self._plain.run(scale).tolist())
+        self._ledger.set_kept(self._kept.saved() if self._position.batch else [])
 
         def write() -> None:
             if checkpoints is not None:
@@ -285,3 +301,8 @@ class Fit:
         seconds = self._history.seconds
         counted = sum(seconds.values()) - seconds["other"]
         seconds["other"] = max(time.perf_counter() - self._started - counted, 0.0)
+
+
+def _numbers(results: Mapping[str, Any]) -> dict[str, float]:
+    """The scalars among them. A metric may give a vector, or a dict."""
+    return {name: float(v) for name, v in structure.leaves(results).items() if np.ndim(v) == 0}

@@ -144,3 +144,6 @@ class Ledger:
 
     def set_stopped(self, stopped: bool) -> None:
         self._position.stopped = stopped
+
+    def set_kept(self, kept: list[dict[str, str]]) -> None:
+        self._position.kept = kept

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import time
-from typing import Any, Iterator, Sequence
+from typing import Any, ContextManager, Iterator, Sequence
 
 import numpy as np
 
 from multigpu_tf._batches import Batch
 from multigpu_tf._feeds import order
-from multigpu_tf._feeds.blocks import Blocks
+from multigpu_tf._feeds.blocks import Blocks, batches_in_a_block
+from multigpu_tf._feeds.datasets import Piped
+from multigpu_tf._feeds.shards import layout
 from multigpu_tf._feeds.sources import Arrays
+from multigpu_tf._feeds.supply import Supply
 from multigpu_tf._run.backlog import Backlog
 from multigpu_tf._run.ledger import Chunk
 from multigpu_tf._run.steppers import Course, Stepper
@@ -26,9 +30,10 @@ class ResidentStepper(Stepper):
 
     _data = "resident data"
 
-    def __init__(self, program: Program, course: Course) -> None:
+    def __init__(self, program: Program, course: Course, supply: Supply | None = None) -> None:
         super().__init__(program, course, "no whole update had batches of batch_size rows")
-        self._supply = program.loops[0].supply
+        self._supply = supply or program.resident
+        self._loops = program.loops_on(self._supply)
         self.loads[self._supply] = course.schedule.source
         self._has_looped = False
         self._padded: np.ndarray | None = None
@@ -50,11 +55,11 @@ class ResidentStepper(Stepper):
             if not count:
                 break
             plan = rows[first * size : (first + count) * size].reshape(-1, size)
-            yield self._run(self._supply.with_fillers(plan), trace)
+            yield self._run(self._program.resident.with_fillers(plan), trace)
         yield from super()._over_rows(rows)
 
     def _loop(self) -> Loop:
-        return self._program.loops[self._course.pace.now().loop]
+        return self._loops[self._course.pace.now().loop]
 
     def _next_run(self, available: int) -> tuple[int, dict[str, Any]]:
         """How many batches to run, and the arguments that trace them."""
@@ -78,7 +83,8 @@ class ResidentStepper(Stepper):
             plan = self._padded
         fetches, feeds = list(loop.results), [loop.plan, loop.count]
         if block:
-            fetches, feeds = [*fetches, supply.stage], feeds + supply.block_inputs
+            resident = self._program.resident
+            fetches, feeds = [*fetches, resident.stage], feeds + resident.block_inputs
         values, feed_dict = (
             [plan, np.array(count, np.int64), *block],
             self._numbered(course.feed_dict()),
@@ -95,19 +101,20 @@ class ResidentStepper(Stepper):
         return Chunk(table[:done], [supply.batch_size] * done, done // self._accumulate)
 
 
-class StagedStepper(ResidentStepper):
-    """On blocks of batches. The next block travels while the loop runs on this one."""
+class _AheadStepper(ResidentStepper):
+    """On batches that are read ahead of the loop."""
 
     _data = "staged runs of batches"
 
-    def __init__(self, program: Program, course: Course, read_ahead: int | None) -> None:
-        super().__init__(program, course)
-        self.loads[self._supply] = None
+    def __init__(
+        self, program: Program, course: Course, supply: Supply, read_ahead: int | None
+    ) -> None:
+        super().__init__(program, course, supply)
         # A backlog holds up to three runs.
-        updates = min(program.loops[0].capacity, (read_ahead or sys.maxsize) // 3)
-        self._blocks = Blocks(self._supply, updates * self._accumulate, self._accumulate)
+        updates = min(self._loops[0].capacity, (read_ahead or sys.maxsize) // 3)
+        updates = max(min(updates, batches_in_a_block(supply) // self._accumulate), 1)
         # Ranks must cut their runs alike, though their batches may differ in size.
-        self._run_length = min(program.peers.gather(self._blocks.capacity))
+        self._run_length = min(program.peers.gather(updates * self._accumulate))
 
     def _over_rows(self, rows: np.ndarray) -> Iterator[Chunk]:
         schedule, first = self._course.schedule, self._course.position.batch
@@ -119,8 +126,17 @@ class StagedStepper(ResidentStepper):
             yield from self._over_batches(backlog)
         yield from Stepper._over_rows(self, rows)
 
+
+class StagedStepper(_AheadStepper):
+    """On blocks of batches. The next block travels while the loop runs on this one."""
+
+    def __init__(self, program: Program, course: Course, read_ahead: int | None) -> None:
+        super().__init__(program, course, program.resident, read_ahead)
+        self.loads[self._supply] = None
+        self._blocks = Blocks(program.resident, self._run_length)
+
     def _over_batches(self, backlog: Backlog) -> Iterator[Chunk]:
-        supply, course = self._supply, self._course
+        supply, course = self._program.resident, self._course
         # The first waiting batches are rows `start` to `stop` of the plan of the staged block.
         start = stop = 0
         while course.until_end():
@@ -153,7 +169,42 @@ class StagedStepper(ResidentStepper):
 
     def _block(self, batches: Sequence[Batch]) -> list[np.ndarray]:
         length = len(batches)
-        if length and any(loop.is_one_call for loop in self._program.loops):
+        if length and any(loop.is_one_call for loop in self._loops):
             # XLA compiles each length anew, so there are only two.
             length = self._run_length if length > _SHORT_BLOCK else _SHORT_BLOCK
         return self._blocks.values(batches, length) if batches else []
+
+
+class QueuedStepper(_AheadStepper):
+    """On batches that wait in the staging areas: a data set's, or those that form no block."""
+
+    _data = "staged batches"
+
+    def __init__(self, program: Program, course: Course, read_ahead: int | None) -> None:
+        super().__init__(program, course, program.staged, read_ahead)
+        if read_ahead is not None and isinstance(course.schedule.source, Piped):
+            course.schedule.source.most = 1
+
+    def _backlog(self, batches: Iterator[Batch]) -> ContextManager[Backlog]:
+        supply, peers = self._program.staged, self._program.peers
+        tickets, any_size = map(supply.enqueue, batches), not self._loops[0].is_full
+        return contextlib.closing(
+            Backlog(tickets, supply, peers, self._accumulate, self._run_length, any_size)
+        )
+
+    def _over_batches(self, backlog: Backlog) -> Iterator[Chunk]:
+        course, towers = self._course, len(self._supply.devices)
+        while course.until_end():
+            started = time.perf_counter()
+            full, some = backlog.survey()
+            course.seconds["waiting"] += time.perf_counter() - started
+            if not some:
+                return
+            if not full:
+                yield from self._one_by_one(backlog)
+                continue
+            count, trace = self._next_run(full)
+            rows = [ticket.rows for ticket in backlog.waiting[:count]]
+            chunk = self._run(np.array([layout(each, towers)[1] for each in rows]), trace)
+            backlog.drop(len(chunk.rows))
+            yield chunk._replace(rows=rows[: len(chunk.rows)])

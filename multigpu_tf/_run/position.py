@@ -21,7 +21,7 @@ class Position:
     accumulate: int
     shuffle: bool
     seed: int
-    # Format version 1 has neither of these, nor `draws`.
+    # Format version 1 has neither of these, nor `draws` and `kept`.
     data: list[str] | None = None  # by rank, a digest of a sample of the rows
     run: str = ""  # shared by the checkpoints of one run
 
@@ -34,6 +34,7 @@ class Position:
     history: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     tally: dict[str, Any] = dataclasses.field(default_factory=dict)  # of the unfinished epoch
     loss_scale: list[float] | None = None
+    kept: list[dict[str, str]] = dataclasses.field(default_factory=list)  # see `Kept.saved`
 
     def require_same_run(self, wanted: Position, seed_given: bool, where: str) -> None:
         names = {"rows": "row count"}

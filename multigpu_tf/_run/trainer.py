@@ -11,11 +11,13 @@ from multigpu_tf._checks import one_of, positive_number, whole_number
 from multigpu_tf._devices.names import Devices, resolve
 from multigpu_tf._devices.weights import VarList
 from multigpu_tf._feeds import order
+from multigpu_tf._feeds.carry import first_rows
 from multigpu_tf._feeds.schema import Schema
 from multigpu_tf._graph import compat
 from multigpu_tf._graph.compat import Session, tf
 from multigpu_tf._graph.precision import PRECISIONS
 from multigpu_tf._merging.peers import Member, peers_of
+from multigpu_tf._merging.rules import ROWS
 from multigpu_tf._run import schedule
 from multigpu_tf._run.checkpoints import Checkpoints
 from multigpu_tf._run.evaluate import evaluate
@@ -54,7 +56,8 @@ class Trainer:
             with an unknown number of rows.
         optimizer: a v1 optimizer for ``"loss"``, or a list of ``(loss, optimizer, var_list)``.
             All gradients are computed before any is applied. ``apply_gradients`` is called once.
-        example: any batch. Only its columns, row shapes and dtypes count.
+        example: any batch, which may nest and may hold specs; or a ``tf.data.Dataset`` of batches.
+            Only its columns, row shapes and dtypes count.
         batch_size: the rows of one batch, over all towers and ranks.
         devices: a count, a list of names, or None for the group's devices or every GPU.
         feed: ``"staged"``, ``"resident"``, or ``"auto"``: resident for arrays of up to 512 MiB
@@ -77,6 +80,8 @@ class Trainer:
             float32 variables. ``"float16"`` brings ``loss_scale="dynamic"`` unless one is given.
         whole_batch: as for ``Towers``. With True, ``tower_fn`` is called again only if it asked
             ``is_training()``, and that call receives the first one's variables.
+        carry: by name, one row's first state. Each batch gains that column, which holds the last
+            batch's output of that name, as in truncated backpropagation through time.
 
     Attributes:
         towers: a ``Towers`` of the model in training mode, outside any loop.
@@ -105,6 +110,7 @@ class Trainer:
         group: Member | None = None,
         precision: str | None = None,
         whole_batch: bool | None = None,
+        carry: Mapping[str, Any] | None = None,
     ) -> None:
         compat.require_graph_mode("Trainer")
         if after_update is not None and not callable(after_update):
@@ -124,16 +130,19 @@ class Trainer:
         )
         peers = peers_of(group)
         variables = spread.choose(resolve(peers.devices(devices)), variable_device)
+        schema = Schema(example, dtypes)
         self._program = program = Program(
             choose_model(tower_fn, variables, peers, whole_batch),
             variables,
             peers,
             objectives.as_entries(optimizer, var_list),
-            Schema(example, dtypes),
+            schema,
             whole_number("batch_size", batch_size),
             one_of("feed", feed, ("auto", "staged", "resident")),
             options,
             one_of("jit", jit, ["auto"]) if isinstance(jit, str) else bool(jit),
+            first_rows(carry, schema),
+            bool(skip_nonfinite),
         )
         step = program.step
         self.towers = as_towers(step.replicas, variables.devices, step.shards.shares, peers)
@@ -169,8 +178,8 @@ class Trainer:
 
         Args:
             sess: a ``Session`` or a ``MonitoredSession``.
-            data: a batch, or a stream: an iterable of batches, or a function that returns one for
-                each epoch.
+            data: a batch, or a stream: a ``tf.data.Dataset`` or another iterable of batches, or a
+                function that returns such an iterable for each epoch.
             epochs: passes over the data.
             shuffle: whether to reshuffle the rows each epoch. Streams are never shuffled.
             seed: with the epoch and the row count, it alone decides the order.
@@ -268,11 +277,41 @@ class Trainer:
         Per-row outputs come in row order. In a group they cover this rank's rows, and all others
         cover every rank's. No variable changes. Several threads may call it at once.
         """
-        program = self._program
+        program, evaluation = self._program, self._program.evaluation
         with program.peers.watching():
-            plan = schedule.agree_on(program.evaluation_supply, program.peers, data, 1)
-            results = evaluate(program, sess, plan, list(program.evaluated), feed_dict)
-        return structure.fill(program.layout, results)
+            plan = schedule.agree_on(evaluation.supply, program.peers, data, 1)
+            names = [*evaluation.outputs, *evaluation.meters]
+            results = evaluate(program, sess, plan, names, feed_dict)
+        return structure.fill(evaluation.layout, results)
+
+    def predict(
+        self, sess: Session, data: Any, outputs: Any = None, feed_dict: Any = None
+    ) -> dict[str, Any]:
+        """Per-row outputs by name, in row order, with ``is_training()`` False.
+
+        The devices hold a few batches at a time. In a group, each rank gets its own rows.
+
+        Args:
+            sess: the session that holds the variables.
+            data: as for ``fit``, but only the columns that these outputs read are needed. Of
+                ``(features, labels)``, the features alone will do.
+            outputs: a name or a list of names. By default all per-row outputs that are not carried.
+            feed_dict: more values to feed.
+        """
+        program, evaluation = self._program, self._program.evaluation
+        known = [name for name, output in evaluation.outputs.items() if output.rule is ROWS]
+        if outputs is None:
+            outputs = [name for name in known if name not in evaluation.carry.first]
+        names = [outputs] if isinstance(outputs, str) else list(outputs)
+        if not names or not set(names) <= set(known):
+            raise ValueError(
+                f"predict gives per-row outputs, and the model has {known}; got {names}"
+            )
+        needed = evaluation.columns_behind(evaluation.outputs[name].value for name in names)
+        schema = evaluation.supply.schema.needing(needed)
+        with program.peers.watching():
+            plan = schedule.agree_on(evaluation.supply, program.peers, data, 1, schema)
+            return evaluate(program, sess, plan, names, feed_dict)
 
     def _obstacle(self, sess: Session, feed_dict: Any) -> str | None:
         if callable(feed_dict):

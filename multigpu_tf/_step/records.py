@@ -7,6 +7,7 @@ from typing import Mapping
 import numpy as np
 
 from multigpu_tf._graph.compat import Tensor, tf
+from multigpu_tf._merging.metrics import Argument
 from multigpu_tf._merging.outputs import Merged
 
 # The columns that judge the update. They are 0 for a batch that is only accumulated.
@@ -20,6 +21,7 @@ def scalars(outputs: Mapping[str, Merged]) -> dict[str, Merged]:
         name: output
         for name, output in outputs.items()
         if output.value.shape.ndims == 0
+        and not isinstance(name, Argument)
         and output.value.dtype != tf.string
         and not output.value.dtype.is_complex
     }

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, Iterable, Mapping, Sequence
 
 from multigpu_tf._checks import warn
 from multigpu_tf._devices.names import host_of
+from multigpu_tf._feeds.carry import Carry
 from multigpu_tf._feeds.shards import Shards
 from multigpu_tf._graph import copying, noise, roles, walk
 from multigpu_tf._graph.compat import Operation, Tensor, tf
 from multigpu_tf._graph.roles import Role
+from multigpu_tf._merging.metrics import Meter
 from multigpu_tf._merging.outputs import Merged
 from multigpu_tf._merging.peers import Peers
+from multigpu_tf._merging.rules import ROWS
 from multigpu_tf._step import clipping, guard, records
 from multigpu_tf._step.accumulate import Accumulator, OneBatch
 from multigpu_tf._step.apply import Application, Options, Pending
 from multigpu_tf._step.objectives import Entry, Objective
 from multigpu_tf._step.scaling import DynamicScale, FixedScale
-from multigpu_tf._towers.model import Model
+from multigpu_tf._towers.model import Model, Replicas
 from multigpu_tf._variables.placement import Variables
 from multigpu_tf._variables.slices import Partial, values_of
 
@@ -31,6 +35,9 @@ class Step:
         unkeyed_noise: seeded random ops whose numbers would differ between copies.
     """
 
+    record: Tensor
+    good: Tensor
+
     def __init__(
         self,
         model: Model,
@@ -39,12 +46,15 @@ class Step:
         options: Options,
         variables: Variables,
         peers: Peers,
+        carry: Carry,
     ) -> None:
         self.shards, self.options, self._variables = shards, options, variables
+        self.carry, shards = carry, carry.added_to(shards)
         with walk.recording_ops() as ops:
             with tf.device(variables.home), roles.building(Role.INPUT):
                 self.batch_number = tf.placeholder_with_default(0, [], "batch_number")
             self.replicas = model.build(shards, True, options.precision, self.batch_number)
+            self._carried = carried_states(carry, self.replicas)
             self.scalars = records.scalars(self.replicas.local)
             self.objectives = [entry.resolve(self.replicas) for entry in entries]
             self.losses = [name for objective in self.objectives for name in objective.losses]
@@ -64,6 +74,10 @@ class Step:
         self._inputs = [*shards.tensors(), self.batch_number, self.accumulator.closes]
         self._own = {*ops, *later}
         self._ops = copying.varying([self.record, self.good], self._inputs, self._own)
+        # A copy reads and stores the carried state in its own way.
+        self._inner_record = self.record
+        with tf.device(self.record.device):
+            self.record = guard.after(carry.keep(self._carried, shards), self.record)
         self._warn_of_idle_counters(needed)
 
     def _build(self, variables: Variables, peers: Peers) -> None:
@@ -83,8 +97,17 @@ class Step:
         with roles.building(Role.UPDATE):
             loss = clipping.add_scalars([replicas.local[name].value for name in self.losses])
             measured = records.measurements(replicas.local)
+            # These too must be computed before the variables change.
+            taken = {
+                n: replicas.local[n].value for c in replicas.metrics.values() for n in c.outputs()
+            }
+            loss = own_loss = guard.after(
+                [*taken.values(), *itertools.chain(*self._carried.values())], loss
+            )
             gradients = [values_of(g) for each in partials for g in each.gradients if g is not None]
-            writes = guard.ModelWrites(replicas.ops, replicas.update_op, [*measured, *gradients])
+            writes = guard.ModelWrites(
+                replicas.ops, replicas.update_op, [loss, *measured, *gradients]
+            )
 
             partials, loss = self.accumulator.add(partials, loss, measured)
             with self.accumulator.closing():
@@ -116,8 +139,25 @@ class Step:
                 with tf.control_dependencies([verdict.no]):
                     skipped = application.retreat(guard.after(writes.undo(), verdict.no), loss)
                 record = self.scale.adjusted(guard.either(skipped, applied), good, loss)
-                self.record, self.good = self.accumulator.finish(record, good)
+                record, self.good = self.accumulator.finish(record, good)
+                self.record = self._metered(record, own_loss, taken)
         self.handles_overflow = application.handles_overflow
+
+    def _metered(self, record: Tensor, loss: Tensor, taken: Mapping[str, Tensor]) -> Tensor:
+        """``record``, once a good batch has been added to the metrics."""
+        self.meters: dict[str, Meter] = {}
+        if not self.replicas.metrics:
+            return record
+
+        def updates() -> list[Operation]:
+            self.meters.update(
+                (n, Meter(n, call, taken)) for n, call in self.replicas.metrics.items()
+            )
+            return [meter.update for meter in self.meters.values()]
+
+        fork, stage = guard.Fork(self.good & tf.is_finite(loss), record), guard.Stage(updates)
+        stage.start_after([fork.yes.op])
+        return guard.either(guard.after([stage.result], fork.yes), fork.no)
 
     def _unscaled(
         self, objective: Objective, partials: list[Partial], variables: Variables
@@ -155,10 +195,14 @@ class Step:
         self, shards: Shards, batch_number: Tensor, closes: Tensor, *, full_batch: bool
     ) -> tuple[Tensor, Tensor]:
         """The record of the same step on other inputs, and whether that step was finite."""
+        shards = self.carry.added_to(shards, full_batch, [batch_number])
         copy = self._copy(
             self._ops, zip(self._inputs, [*shards.tensors(), batch_number, closes]), full_batch
         )
-        return copy[self.record], copy[self.good]
+        states = {name: [copy[part] for part in parts] for name, parts in self._carried.items()}
+        stores = self.carry.keep(states, shards, full_batch)
+        with tf.device(self.record.device):
+            return guard.after(stores, copy[self._inner_record]), copy[self.good]
 
     def copy_outputs(self, shards: Shards) -> dict[str, Merged]:
         """This process's outputs on other rows."""
@@ -178,7 +222,9 @@ class Step:
         self, ops: set[Operation], given: Iterable[tuple[Tensor, Tensor]], full_batch: bool
     ) -> copying.Copy:
         # Buffers take many ops to build, which only a training step repays.
-        reads = self._variables.reads_for_copy(self.replicas.reads(), ops, self.record.op in ops)
+        reads = self._variables.reads_for_copy(
+            self.replicas.reads(), ops, self._inner_record.op in ops
+        )
         return copying.Copy(
             ops - {old.op for old, _ in reads}, [*given, *reads], full_batch=full_batch
         )
@@ -190,3 +236,15 @@ class Step:
             if op in self._ops or walk.is_state(op):
                 return op.name
         return None
+
+
+def carried_states(carry: Carry, replicas: Replicas) -> dict[str, Sequence[Tensor]]:
+    """By name, each tower's state for the next batch."""
+    states = {}
+    for name in carry.first:
+        output = replicas.local.get(name)
+        if output is None or output.rule is not ROWS or output.axis:
+            raise ValueError(f"carry needs the output {name!r}, with one entry per row on axis 0")
+        states[name] = replicas.rows_by_tower(name)
+        carry.require_fit(name, states[name])
+    return states

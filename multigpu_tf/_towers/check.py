@@ -12,9 +12,10 @@ from multigpu_tf._devices.names import Devices, resolve
 from multigpu_tf._feeds.schema import Schema
 from multigpu_tf._graph import walk
 from multigpu_tf._graph.compat import Operation, Variable, tf
+from multigpu_tf._jagged import arrays_of
 from multigpu_tf._merging.peers import Peers
 from multigpu_tf._merging.rules import MAX, MEAN, MIN, ROWS
-from multigpu_tf._towers.inputs import as_shards
+from multigpu_tf._towers.inputs import split
 from multigpu_tf._towers.model import Replicas
 from multigpu_tf._towers.replicate import TowerFunction
 from multigpu_tf._towers.whole_batch import WholeBatch, choose_model
@@ -84,12 +85,13 @@ def check_towers(
     names = resolve(devices)
     with tf.Graph().as_default():
         tf.set_random_seed(0)
-        inputs = {name: schema.placeholder(name) for name in columns}
+        parts = {name: column.placeholders() for name, column in schema.columns.items()}
+        inputs = {name: column.assemble(parts[name]) for name, column in schema.columns.items()}
         model = choose_model(tower_fn, Variables(names), Peers(), whole_batch or False)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            one = model.build(as_shards(inputs, names[:1])[0], True)
-        many = model.build(as_shards(inputs, names)[0], True)
+            one = model.build(split(inputs, schema.nesting, names[:1]), True)
+        many = model.build(split(inputs, schema.nesting, names), True)
         # Only the towers' noise can be repeated, so a model with noise is compared to one tower.
         if isinstance(model, WholeBatch) and not _draws(model.original.ops):
             one = model.original
@@ -104,7 +106,9 @@ def check_towers(
         with tf.Session(config=session_config(names)) as sess:
             sess.run([tf.global_variables_initializer(), tf.local_variables_initializer()])
             sess.run([tf.tables_initializer(), nudges])
-            feed_dict = {inputs[name]: column for name, column in columns.items()}
+            feed_dict = {
+                t: a for name in parts for t, a in zip(parts[name], arrays_of(columns[name]))
+            }
             before = sess.run(state)
             expected, got, own = sess.run(fetches, feed_dict)
             for replicas, found in [(one, expected), (many, got)] if state else ():

@@ -6,6 +6,7 @@ import contextlib
 import threading
 from typing import Any, Iterator
 
+from multigpu_tf._feeds.nesting import Nesting
 from multigpu_tf._graph.compat import Operation, Tensor, tf
 from multigpu_tf._merging.outputs import Portion
 
@@ -24,7 +25,9 @@ class Tower(Portion):
         self.training, self.asked_mode = training, False
         self.graph = tf.get_default_graph()
         self.anchor: Operation = None  # runs whenever the tower does
-        self.columns: dict[str, Tensor] = {}
+        self.nesting: Nesting | None = None
+        self.columns: dict[str, Tensor] = {}  # the dense ones
+        self.inputs: list[Tensor] = []  # those, and the tensors of sparse and ragged columns
         self.prefix = ""  # of its ops' names
         self.reads: dict[str, list[int]] = {}
         self.outputs: Any = None

@@ -7,10 +7,14 @@ from typing import Any, Mapping, Sequence
 from multigpu_tf._columns import refuse_masked
 from multigpu_tf._devices import names as device_names
 from multigpu_tf._devices.names import Devices
+from multigpu_tf._feeds import columns as any_column
+from multigpu_tf._feeds.columns import AnyTensor
 from multigpu_tf._feeds.feed import Feed, supply_of
-from multigpu_tf._feeds.shards import Shards
-from multigpu_tf._graph import roles
+from multigpu_tf._feeds.nesting import Nesting
+from multigpu_tf._feeds.shards import Shards, cuts, same_rows
+from multigpu_tf._graph import compat, roles
 from multigpu_tf._graph.compat import Tensor, tf
+from multigpu_tf._jagged import arrays_of, is_ragged, is_sparse, read_ragged, read_sparse
 
 
 def as_shards(inputs: Any, devices: Devices) -> tuple[Shards, list[str]]:
@@ -19,62 +23,68 @@ def as_shards(inputs: Any, devices: Devices) -> tuple[Shards, list[str]]:
         if devices is not None and _specs(device_names.resolve(devices)) != _specs(inputs.devices):
             raise ValueError(f"devices={devices!r}, but the feed serves {inputs.devices}")
         return supply_of(inputs).shards, inputs.devices
+    if compat.is_dataset(inputs):
+        raise TypeError(
+            "inputs is a data set; pass its iterator's get_next(), or a StagedFeed on it"
+        )
+    if not isinstance(inputs, (Mapping, list, tuple)):
+        raise TypeError(
+            "inputs must be a dict of tensors, a list of one dict per tower, or a feed; "
+            f"got {type(inputs).__name__}"
+        )
     names = device_names.resolve(devices)
+    if not _is_by_tower(inputs):
+        nesting = Nesting(inputs)
+        return split(nesting.leaves, nesting, names), names
+    if devices is None and inputs and len(inputs) != len(names):
+        names = device_names.resolve(len(inputs))
+    if len(inputs) != len(names):
+        raise ValueError(f"got {len(inputs)} shards for {len(names)} devices")
+    for index, shard in enumerate(inputs):
+        if not isinstance(shard, (Mapping, tuple)):
+            raise ValueError(f"shard {index} must be a dict with at least one column")
+    nestings = list(map(Nesting, inputs))
     with roles.building(roles.Role.INPUT), tf.device(device_names.host_of(names[0])):
-        if isinstance(inputs, Mapping):
-            return _split(_tensors(inputs, "inputs"), len(names)), names
-        if not isinstance(inputs, (list, tuple)):
-            raise TypeError(
-                "inputs must be a dict of tensors, a list of one dict per tower, or a feed; "
-                f"got {type(inputs).__name__}"
-            )
-        if devices is None and inputs and len(inputs) != len(names):
-            names = device_names.resolve(len(inputs))
-        if len(inputs) != len(names):
-            raise ValueError(f"got {len(inputs)} shards for {len(names)} devices")
-        return _pad([_tensors(shard, f"shard {i}") for i, shard in enumerate(inputs)]), names
+        shards = _pad([_tensors(each.leaves, f"shard {i}") for i, each in enumerate(nestings)])
+    return shards._replace(nesting=nestings[0]), names
+
+
+def _is_by_tower(inputs: Any) -> bool:
+    """A tuple is one nested batch, such as ``(features, labels)``, unless its dicts are alike."""
+    if not isinstance(inputs, tuple):
+        return isinstance(inputs, list)
+    return all(isinstance(each, Mapping) and set(each) == set(inputs[0]) for each in inputs)
 
 
 def _specs(devices: Sequence[str]) -> list[str]:
     return [device_names.canonical(device) for device in devices]
 
 
-def _tensors(columns: Any, what: str) -> dict[str, Tensor]:
-    if not isinstance(columns, Mapping) or not columns:
+def _tensors(columns: Mapping[str, Any], what: str) -> dict[str, AnyTensor]:
+    if not columns:
         raise ValueError(f"{what} must be a dict with at least one column")
-    tensors, lengths = {}, {}
-    for name, column in columns.items():
-        if isinstance(column, (tf.SparseTensor, tf.RaggedTensor)):
-            raise ValueError(f"column {name!r} of {what} is not dense; pad it to a dense tensor")
-        refuse_masked(f"column {name!r} of {what}", column)
-        tensors[name] = tensor = tf.convert_to_tensor(column)
-        if tensor.shape.ndims == 0:
-            raise ValueError(f"column {name!r} of {what} is a scalar; it needs one entry per row")
-        if _static_rows(tensor) is not None:
-            lengths[name] = _static_rows(tensor)
-    if len(set(lengths.values())) > 1:
-        raise ValueError(f"the columns of {what} differ in their number of rows: {lengths}")
-    return tensors
+    return {name: _tensor(f"column {name!r} of {what}", each) for name, each in columns.items()}
 
 
-def _static_rows(tensor: Tensor) -> int | None:
-    return None if tensor.shape.ndims is None else tensor.shape.as_list()[0]
-
-
-def _rows(columns: Mapping[str, Tensor]) -> Any:
-    """The row count: a Python int if it is static, else a tensor that checks all columns."""
-    static = [_static_rows(tensor) for tensor in columns.values()]
-    if None not in static:
-        return static[0]
-    (first, rows), *others = [(name, tf.shape(tensor)[0]) for name, tensor in columns.items()]
-    checks = [
-        tf.Assert(
-            tf.equal(length, rows), [f"columns {name!r} and {first!r} have rows:", length, rows]
+def _tensor(what: str, values: Any) -> AnyTensor:
+    if any_column.is_composite(values):
+        if values.shape.ndims is None:
+            raise ValueError(
+                f"{what} has an unknown rank; give its placeholder a shape, such as [None, None]"
+            )
+        return values
+    if is_sparse(values) or is_ragged(values):
+        held = read_sparse(what, values) if is_sparse(values) else read_ragged(what, values, 1)
+        parts = list(map(tf.constant, arrays_of(held)))
+        ragged_rank = 0 if is_sparse(values) else len(parts) - 1
+        return any_column.Column(None, held.shape[1:], is_sparse(values), ragged_rank).assemble(
+            parts
         )
-        for name, length in others
-    ]
-    with tf.control_dependencies(checks):
-        return tf.identity(rows)
+    refuse_masked(what, values)
+    tensor = tf.convert_to_tensor(values)
+    if tensor.shape.ndims == 0:
+        raise ValueError(f"{what} is a scalar; it needs one entry per row")
+    return tensor
 
 
 def _shares(sizes: Sequence[Any]) -> tuple[list[Any], Any]:
@@ -87,18 +97,12 @@ def _shares(sizes: Sequence[Any]) -> tuple[list[Any], Any]:
     return tf.unstack(tf.math.divide_no_nan(counts, total)), total
 
 
-def _split(columns: dict[str, Tensor], towers: int) -> Shards:
-    rows = _rows(columns)
-    smaller, larger = (tf.minimum, tf.maximum) if tf.is_tensor(rows) else (min, max)
-    size, extra = rows // towers, rows % towers
-    edges = [index * size + smaller(index, extra) for index in range(towers + 1)]
-    sizes = [stop - start for start, stop in zip(edges, edges[1:])]
-    shards = []
-    for start, count in zip(edges, sizes):
-        start = start * smaller(count, 1)  # an empty shard takes row 0
-        stop = start + larger(count, 1)
-        shards.append({name: tensor[start:stop] for name, tensor in columns.items()})
-    return Shards(shards, *_shares(sizes))
+def split(columns: Mapping[str, Any], nesting: Nesting, devices: Sequence[str]) -> Shards:
+    with roles.building(roles.Role.INPUT), tf.device(device_names.host_of(devices[0])):
+        tensors = _tensors(columns, "inputs")
+        edges, sizes = cuts(same_rows(tensors, "inputs"), len(devices))
+        shards = [{n: any_column.cut(t, *each) for n, t in tensors.items()} for each in edges]
+        return Shards(shards, *_shares(sizes), nesting=nesting)
 
 
 def _pad(shards: list[dict[str, Tensor]]) -> Shards:
@@ -108,7 +112,7 @@ def _pad(shards: list[dict[str, Tensor]]) -> Shards:
             raise ValueError(
                 f"shard {index} has the columns {list(shard)}, but shard 0 has {list(shards[0])}"
             )
-    sizes = [_rows(shard) for shard in shards]
+    sizes = [same_rows(shard, f"shard {index}") for index, shard in enumerate(shards)]
     first: dict[str, Tensor] = {}
     padded = []
     for shard, size in zip(shards, sizes):
@@ -119,19 +123,23 @@ def _pad(shards: list[dict[str, Tensor]]) -> Shards:
     return Shards(padded, *_shares(sizes), is_balanced=False)
 
 
-def _first_row(parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+def _first_row(parts: Sequence[AnyTensor]) -> Any:
     """The first row of the first part that has one, flat, and its shape.
 
     Parts may differ beyond axis 0, as separately padded sequences do.
     """
-    heads = [part[:1] for part in parts]
+    heads = [any_column.cut(part, 0, 1) for part in parts]
+    if any_column.is_composite(heads[0]):
+        return any_column.cut(any_column.concat(heads), 0, 1)
     shapes = tf.stack([tf.shape(head) for head in heads])
     shape = shapes[tf.reduce_sum(tf.cumprod(1 - shapes[:-1, 0]))]
     flat = tf.concat([tf.reshape(head, [-1]) for head in heads], 0)
     return flat[: tf.reduce_prod(shape)], shape
 
 
-def _or_else(tensor: Tensor, spare: tuple[Tensor, Tensor], rows: Any) -> Tensor:
+def _or_else(tensor: AnyTensor, spare: Any, rows: Any) -> AnyTensor:
+    if any_column.is_composite(tensor):
+        return any_column.cut(any_column.concat([tensor, spare]), 0, tf.maximum(rows, 1))
     flat, shape = spare
     empty = tf.equal(rows, 0)
     joined = tf.concat(

@@ -7,6 +7,7 @@ from typing import Any, Mapping, Sequence
 
 from multigpu_tf._feeds.shards import Shards
 from multigpu_tf._graph.compat import Operation, Tensor, Variable
+from multigpu_tf._merging.metrics import Call
 from multigpu_tf._merging.outputs import Merged
 from multigpu_tf._variables.slices import Partial
 
@@ -16,6 +17,7 @@ class Replicas(abc.ABC):
 
     local: Mapping[str, Merged]  # the outputs by name, over this process's towers
     outputs: Mapping[str, Merged]  # the same, over all ranks
+    metrics: Mapping[str, Call]  # their tensors are among the outputs, under hidden names
     layout: Any  # how the outputs nest
     ops: list[Operation]  # the model's own
     depends_on_mode: bool  # whether it asked is_training()
@@ -44,6 +46,10 @@ class Replicas(abc.ABC):
     @abc.abstractmethod
     def own_outputs(self, tower: int) -> dict[str, Tensor]:
         """By name, one tower's outputs, were it the only one."""
+
+    @abc.abstractmethod
+    def rows_by_tower(self, name: str) -> Sequence[Tensor]:
+        """Each tower's part of a per-row output. One without rows may have a filler."""
 
     def loss_names(self, loss: str | Sequence[str]) -> list[str]:
         """A name or a list of names, checked."""

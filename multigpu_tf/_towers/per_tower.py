@@ -8,6 +8,7 @@ from multigpu_tf._feeds.shards import Shards
 from multigpu_tf._graph import roles, walk
 from multigpu_tf._graph.compat import Operation, Tensor, Variable, tf
 from multigpu_tf._graph.precision import lower
+from multigpu_tf._merging import metrics
 from multigpu_tf._merging.outputs import merge
 from multigpu_tf._merging.peers import Peers
 from multigpu_tf._merging.rules import MEAN, ROWS, SUM
@@ -40,6 +41,7 @@ class PerTower(Model):
         towers: list[Tower] = []
         for device, share, shard in zip(self._variables.devices, shards.shares, shards.columns):
             tower = Tower(len(towers), device, share, training, bool(self._whole_batch))
+            tower.nesting = shards.nesting
             self._replicator.call(tower, shard, self._peers.rank)
             if not isinstance(tower.outputs, Mapping):
                 tower.outputs = {"loss": tower.outputs}
@@ -74,7 +76,8 @@ class _TowerReplicas(Replicas):
         self.may_warn = False  # whether a difference from one device is still to be reported
         self.depends_on_mode = any(tower.asked_mode for tower in towers)
         self.layout = structure.map_leaves(lambda *_: None, towers[0].outputs)
-        by_tower = [structure.leaves(tower.outputs) for tower in towers]
+        by_tower, calls = zip(*(metrics.expanded(structure.leaves(t.outputs)) for t in towers))
+        self.metrics = calls[0]
         for index, outputs in enumerate(by_tower):
             if set(outputs) != set(by_tower[0]):
                 raise ValueError(
@@ -102,6 +105,9 @@ class _TowerReplicas(Replicas):
 
     def own_outputs(self, tower: int) -> dict[str, Tensor]:
         return {name: output.own[tower] for name, output in self.local.items()}
+
+    def rows_by_tower(self, name: str) -> Sequence[Tensor]:
+        return self.local[name].own
 
     def gradient(
         self,

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, Callable, Dict, Iterator, Mapping, NamedTuple
+from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
+from multigpu_tf._feeds import columns
 from multigpu_tf._graph import compat, edits, walk
 from multigpu_tf._graph.compat import Operation, Tensor, Variable, tf
 from multigpu_tf._graph.copying import Copy
+from multigpu_tf._merging import metrics
 from multigpu_tf._towers import context, sharing, view
 from multigpu_tf._towers.context import Tower
 from multigpu_tf._towers.handouts import Handouts
 from multigpu_tf._variables.placement import Variables
 
-TowerFunction = Callable[[Dict[str, Tensor]], Any]
+TowerFunction = Callable[[Any], Any]
 
 _REGULARIZERS = tf.GraphKeys.REGULARIZATION_LOSSES
 _SEED_STRIDE = 1_000_003
@@ -56,6 +58,7 @@ class Replicator:
         self._held: set[int] = set()
         self._layer_regularizers: dict[Operation, list[Tensor]] = {}  # by variable
         self._earlier_ops: set[Operation] = set()
+        self._of_metrics: set[Operation] = set()
 
     def call(self, tower: Tower, shard: Mapping[str, Tensor], rank: int) -> None:
         seed_shift = (self.calls + 4096 * rank) * _SEED_STRIDE
@@ -66,6 +69,7 @@ class Replicator:
                 while not self._later_call(tower, shard, seed_shift):
                     tower.sums.clear()
                     self._earlier_ops.update(tower.ops)
+        tower.ops = [op for op in tower.ops if op not in self._of_metrics]
         view.require_same_reads(
             self._first_reads.setdefault(tower.training, tower.reads), tower.reads
         )
@@ -91,7 +95,7 @@ class Replicator:
                 "rows. Keep no tensor between calls; from a Keras layer's `losses` or `updates`, "
                 "take only those that this call added."
             )
-        self._anchors.update(column.op for column in tower.columns.values())
+        self._anchors.update(tensor.op for tensor in tower.inputs)
 
     def _first_call(self, tower: Tower, shard: Mapping[str, Tensor], seed_shift: int) -> None:
         def get_variable(getter: Any, name: str, *args: Any, **kwargs: Any) -> Variable:
@@ -125,6 +129,8 @@ class Replicator:
                     self._layer_regularizers.setdefault(owner, []).append(loss)
 
     def _create(self, create: Callable[..., Variable], **kwargs: Any) -> Variable:
+        if metrics.is_being_created():
+            return self._create_unused(create, kwargs)
         if kwargs.get("use_resource") is None:
             kwargs["use_resource"] = True
         # dynamic_rnn asks for a cached read, which a loop of steps would never refresh.
@@ -144,6 +150,15 @@ class Replicator:
         if self._handouts is not None:
             self._handouts.note(variable)
         self.made.append(_Made(variable, keys, walk.own_ops(variable)))
+        return variable
+
+    def _create_unused(
+        self, create: Callable[..., Variable], options: Mapping[str, Any]
+    ) -> Variable:
+        """A Keras metric that is given to ``Metric`` only shows its settings."""
+        with view.wound_back(self._graph, view.snapshot(self._graph)), walk.recording_ops() as ops:
+            variable = create(**options)
+        self._of_metrics.update(ops)
         return variable
 
     def _later_call(self, tower: Tower, shard: Mapping[str, Tensor], seed_shift: int) -> bool:
@@ -175,7 +190,9 @@ class Replicator:
                     self._replay_creation(self.made[index], tower)
             return variable
 
-        def create(_: Any, **kwargs: Any) -> Variable:
+        def create(make: Any, **kwargs: Any) -> Variable:
+            if metrics.is_being_created():
+                return self._create_unused(make, kwargs)
             scope = _name_prefix(self._graph)[len(tower.prefix) :]
             return stand_in(scope + (kwargs.get("name") or "Variable"), kwargs)
 
@@ -228,8 +245,10 @@ class Replicator:
         updates_before = len(self._collections_before.get(tf.GraphKeys.UPDATE_OPS, []))
         with walk.recording_ops() as tower.ops, _graph_seed(self._graph, seed):
             # Each column crosses to the device once, however often the function reads it.
-            tower.columns = {name: tf.identity(tensor) for name, tensor in shard.items()}
-            tower.anchor = next(iter(tower.columns.values())).op
+            own = {name: columns.passed_on(column) for name, column in shard.items()}
+            tower.columns = {name: t for name, t in own.items() if not columns.is_composite(t)}
+            tower.inputs = [tensor for each in own.values() for tensor in columns.tensors_of(each)]
+            tower.anchor = tower.inputs[0].op
             tower.prefix = _name_prefix(self._graph)
             for index in sorted(self._held):
                 self._replay_creation(self.made[index], tower, held=True)
@@ -240,7 +259,7 @@ class Replicator:
                 tf.get_variable_scope(), auxiliary_name_scope=False, **scope_options
             ) as scope:
                 scope.set_custom_getter(functools.partial(_beneath, scope.custom_getter))
-                tower.outputs = self._tower_fn(dict(tower.columns))
+                tower.outputs = self._tower_fn(tower.nesting.fill(own) if tower.nesting else own)
                 counts = dict(compat.scope_counts())
         _set_scope_counts(counts)  # leaving a re-entered scope forgets the names it used
         updates = self._graph.get_collection(tf.GraphKeys.UPDATE_OPS)[updates_before:]
@@ -251,7 +270,7 @@ def _unshared(name: str) -> ValueError:
     return ValueError(
         f"variable {name!r} is created by a later call of the tower function, so the towers would "
         "not share it. Use tf.compat.v1.get_variable with the same name on every call, or create "
-        "or import it outside the function. For a metric, return a Mean or a Sum."
+        "or import it outside the function. For a metric, return a Metric."
     )
 
 

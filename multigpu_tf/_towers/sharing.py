@@ -74,7 +74,7 @@ def _readers_before(writer: Operation, own: set[Operation]) -> list[Operation]:
 
 def require_use_of_shard(tower: Tower, outputs: Mapping[str, Merged]) -> None:
     """Reports a sum or a per-row output that every tower would contribute whole."""
-    own, columns = set(tower.ops), {column.op for column in tower.columns.values()}
+    own, columns = set(tower.ops), {tensor.op for tensor in tower.inputs}
     for name, output in outputs.items():
         source = output.returned[tower.index][0]
         ops = walk.ancestors([source], own.__contains__) if output.rule in (ROWS, SUM) else columns

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 from multigpu_tf._checks import one_of
-from multigpu_tf._devices.names import Devices
+from multigpu_tf._devices.names import Devices, host_of
 from multigpu_tf._devices.weights import VarList, trainable
 from multigpu_tf._feeds.feed import Feed
 from multigpu_tf._graph import compat, roles
 from multigpu_tf._graph.compat import Tensor, Variable, tf
+from multigpu_tf._merging.metrics import Meter
 from multigpu_tf._merging.peers import Member, Peers, peers_of
 from multigpu_tf._towers import structure
 from multigpu_tf._towers.inputs import as_shards
@@ -38,7 +39,8 @@ class Towers:
     Args:
         tower_fn: takes a dict of tensors, and returns a dict of tensors (which may nest) or one
             tensor, which is ``"loss"``. It is called once per tower.
-        inputs: a dict of tensors to split, a list of one dict per tower, or a feed.
+        inputs: a batch of tensors to split, a list of one batch per tower, or a feed. A batch is a
+            dict or a tuple, which may nest and may hold sparse and ragged tensors.
         devices: a count, a list of names, or None for the feed's, the group's or every GPU.
         training: what ``is_training()`` returns.
         variable_device: a name or a device function. By default a model of 4 MiB or more is
@@ -77,15 +79,28 @@ class Towers:
             inputs, devices if isinstance(inputs, Feed) else peers.devices(devices)
         )
         model = choose_model(tower_fn, spread.choose(names, variable_device), peers, whole_batch)
-        self._show(model.build(shards, training), names, shards.shares, peers)
+        replicas = model.build(shards, training)
+        if replicas.metrics and peers.gather(None) != [None]:
+            raise ValueError("across ranks a Metric needs a Trainer, which adds up its state")
+        values = {name: output.value for name, output in replicas.local.items()}
+        with tf.device(host_of(names[0])):
+            metrics = {
+                n: Meter(n, call, values).of_one_batch() for n, call in replicas.metrics.items()
+            }
+        self._show(replicas, names, shards.shares, peers, metrics)
 
     def _show(
-        self, replicas: Replicas, devices: list[str], shares: list[Tensor], peers: Peers
+        self,
+        replicas: Replicas,
+        devices: list[str],
+        shares: list[Tensor],
+        peers: Peers,
+        metrics: Mapping[str, Any],
     ) -> None:
         self._replicas, self._peers, self._graph = replicas, peers, tf.get_default_graph()
         self.devices, self.shares, self.update_op = devices, shares, replicas.update_op
         self.outputs = structure.fill(
-            replicas.layout, {n: m.value for n, m in replicas.outputs.items()}
+            replicas.layout, {**{n: m.value for n, m in replicas.outputs.items()}, **metrics}
         )
 
     def __len__(self) -> int:
@@ -93,7 +108,10 @@ class Towers:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         """Tower ``index``'s own outputs, as tensors."""
-        return structure.fill(self._replicas.layout, self._replicas.own_outputs(index))
+        return structure.fill(
+            self._replicas.layout,
+            {**self._replicas.own_outputs(index), **dict.fromkeys(self._replicas.metrics)},
+        )
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return (self[index] for index in range(len(self)))
@@ -130,5 +148,5 @@ class Towers:
 def as_towers(replicas: Replicas, devices: list[str], shares: list[Tensor], peers: Peers) -> Towers:
     """The public face of replicas that are already built."""
     towers = Towers.__new__(Towers)
-    towers._show(replicas, devices, shares, peers)
+    towers._show(replicas, devices, shares, peers, dict.fromkeys(replicas.metrics))
     return towers

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Mapping, NamedTuple, Sequence
 
 from multigpu_tf._devices.names import host_of
+from multigpu_tf._feeds import columns
 from multigpu_tf._feeds.shards import Shards
 from multigpu_tf._graph import roles, walk
 from multigpu_tf._graph.compat import Operation, Tensor, Variable, tf
@@ -66,7 +67,7 @@ class WholeBatch(Model):
             batch = _batch(shards, variables.devices)
         if training not in self._calls:
             with walk.recording_ops() as ops:
-                whole = Shards([batch.wholes], [1.0], shards.rows)
+                whole = Shards([batch.wholes], [1.0], shards.rows, nesting=shards.nesting)
                 one = self._caller.build(whole, training, precision)
             for mode in [training] if one.depends_on_mode else [True, False]:
                 self._calls.setdefault(mode, _Call(one, batch, set(ops)))
@@ -89,13 +90,21 @@ def _batch(shards: Shards, devices: Sequence[str]) -> _Batch:
                 rows = (count + (towers - 1 - tower)) // towers
         is_real = share > 0 if not tf.is_tensor(share) else shards.is_balanced and tower == 0
         for name, tensor in shard.items():
-            with tf.device(tensor.device):
-                parts[name].append(
-                    tensor if is_real else tensor[: rows if tf.is_tensor(share) else 0]
-                )
+            with tf.device(columns.tensors_of(tensor)[-1].device):
+                stop = rows if tf.is_tensor(share) else 0
+                parts[name].append(tensor if is_real else columns.cut(tensor, 0, stop))
     with tf.device(host_of(devices[0])):
-        wholes = {name: tf.concat(tensors, 0) for name, tensors in parts.items()}
+        wholes = {name: columns.concat(tensors) for name, tensors in parts.items()}
     return _Batch(parts, wholes, count, shards)
+
+
+def _inputs(batch: _Batch) -> list[tuple[Tensor, list[Tensor] | None]]:
+    """Each dense column with its parts, then the tensors of the other columns."""
+    dense = {name: t for name, t in batch.wholes.items() if not columns.is_composite(t)}
+    others = [
+        t for n, each in batch.wholes.items() if n not in dense for t in columns.tensors_of(each)
+    ]
+    return [*((t, batch.parts[name]) for name, t in dense.items()), *((t, None) for t in others)]
 
 
 class _Spread(Replicas):
@@ -105,16 +114,16 @@ class _Spread(Replicas):
         self._one = one = call.replicas
         self._rows = call.batch.shards.rows, batch.shards.rows
         self.layout, self.depends_on_mode = one.layout, one.depends_on_mode
-        names = list(call.batch.wholes)
+        self.metrics = one.metrics
         self._partition = partition = Partition(
-            [(call.batch.wholes[name], 0) for name in names],
+            [(tensor, None if parts is None else 0) for tensor, parts in _inputs(call.batch)],
             variables,
             are_aligned=True,
             tick=tick,
             own=call.ops,
         )
-        parts = [batch.parts[name] for name in names] if batch.shards.is_balanced else None
-        partition.supply([batch.wholes[name] for name in names], parts, batch.count)
+        wholes, parts = zip(*_inputs(batch))
+        partition.supply(wholes, parts if batch.shards.is_balanced else None, batch.count)
 
         originals = [output.value for output in one.local.values()]
         *values, update = partition.compute([[*originals, one.update_op]])
@@ -151,6 +160,9 @@ class _Spread(Replicas):
 
     def own_outputs(self, tower: int) -> dict[str, Tensor]:
         raise TypeError("with whole_batch=True a tower has no outputs of its own; use `outputs`")
+
+    def rows_by_tower(self, name: str) -> Sequence[Tensor]:
+        return self._partition.parts(self._one.local[name].value)
 
     def gradient(
         self,

@@ -242,7 +242,7 @@ def test_a_datasets_numpy_iterator_is_a_stream():
     with session(2) as sess:
         assert rows(feed.steps(sess, batch, stream)) == [[1, 2], [3]]
         with pytest.raises(ValueError, match="not data on the host"):
-            feed.steps(sess, batch, dataset())
+            feed.steps(sess, batch, v1.data.make_one_shot_iterator(dataset()))
 
 
 def test_a_stream_is_read_during_the_step_and_may_wait_for_its_result():

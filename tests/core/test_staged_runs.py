@@ -93,7 +93,7 @@ def test_reading_ahead_is_bounded(monkeypatch, read_ahead, most):
 
 def test_each_device_gets_only_its_own_rows():
     trainer = mg.Trainer(linear, sgd(), column([1]), 5, ["/cpu:0", "/cpu:1"])
-    planner = blocks.Blocks(trainer._program.loops[0].supply, 2, 1)
+    planner = blocks.Blocks(trainer._program.resident, 2)
     x, *wanted = planner.values([column(range(5)), column(range(5, 10))], 2)
     assert [x[rows].tolist() for rows in wanted] == [[0, 1, 2, 5, 6, 7], [3, 4, 8, 9]]
 

@@ -35,6 +35,8 @@ SIGNATURES = {
     "Min": "value, *, axis=None",
     "Max": "value, *, axis=None",
     "First": "value",
+    "Metric": "metric, *tensors, **options",
+    "Trainer.predict": "self, sess, data, outputs=None, feed_dict=None",
     "History": "",
     "History.examples_per_second": None,
     "History.path": None,
@@ -49,7 +51,7 @@ SIGNATURES = {
     "Trainer": "tower_fn, optimizer, example, batch_size, devices=None, *, feed='auto', "
     "method='auto', jit=False, dtypes=None, variable_device=None, var_list=None, "
     "global_step=None, after_update=None, clip_norm=None, accumulate=1, loss_scale=None, "
-    "skip_nonfinite=False, group=None, precision=None, whole_batch=None",
+    "skip_nonfinite=False, group=None, precision=None, whole_batch=None, carry=None",
     "Trainer.fit": "self, sess, data, epochs=1, *, shuffle=True, seed=None, feed_dict=None, "
     "max_steps=None, on_epoch=None, validation=None, checkpoint_dir=None, checkpoint_every=None, "
     "resume=False, saver=None, log_dir=None, timeline=None, progress=None, read_ahead=None",

@@ -11,7 +11,7 @@ from tests.doc_examples import ROOT
 
 PACKAGE = ROOT / "multigpu_tf"
 LAYERS = [
-    {"_checks", "_casts", "_columns", "_batches"},
+    {"_checks", "_casts", "_columns", "_jagged", "_batches"},
     {"_graph", "_devices"},
     {"_variables"},
     {"_merging"},
