@@ -111,7 +111,9 @@ def _entries(
     ours = _lineup.our_entries(flags.feed, flags.method, flags.workers, jit, tuned)
     processors = machine["gpus"] or machine["cores"]
     tables = _lineup.table_modes(towers, flags.workers, processors) if workload.tables() else []
-    return ours + _lineup.peer_entries(flags.peers, flags.workers, tuned, tables)
+    return ours + _lineup.peer_entries(
+        flags.peers, flags.workers, tuned, tables, flags.feed == [_lineup.RECORDS]
+    )
 
 
 def _settings(flags: argparse.Namespace) -> dict[str, Any]:
@@ -139,7 +141,11 @@ def _races(flags: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
             ]
             setup = next(r["setup"] for r in row["runners"] if r["name"] == traced)
             try:
-                row["trace"] = _trace(race, {**setup, "feed": traced}, flags.timeline)
+                row["trace"] = _trace(
+                    race,
+                    {**setup, "feed": "staged" if traced == _lineup.RECORDS else traced},
+                    flags.timeline,
+                )
             except (Failed, OSError, ValueError) as error:
                 failures.append(f"the trace of {label}: {error}")
             rows.append(row)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Callable, Iterable, Sequence
 
 from ._check_plan import CHECKS
+from ._lineup import RECORDS
 from ._models import MODELS
 from ._simulate.hardware import MEANINGS, PRESETS
 
@@ -54,7 +55,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--width", type=_count, metavar="N", help="hidden units, or the first layer's channels")
 
     add = parser.add_argument_group("who runs").add_argument
-    add("--feed", type=_names(FEEDS), help=_any_of(FEEDS, "both"))
+    add("--feed", type=_names([*FEEDS, RECORDS]), help=f"{_any_of(FEEDS, 'both')}; or {RECORDS}")
     add("--method", choices=METHODS, help="default: concat for staged steps, auto for Trainer")
     add("--jit", action="store_true", help="also time Trainer(jit=True)")
     add("--peers", action="store_true", help="also time MirroredStrategy, RLlib and our jit=True")
@@ -126,6 +127,8 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argpar
         parser.error(f"--width and --method do not reach {users[0]}; set them in the function")
     if flags.plot:
         _check_plot(parser, flags.plot)
+    if RECORDS in (flags.feed or ()) and (len(flags.feed) > 1 or flags.workers > 1 or flags.checks):
+        parser.error(f"--feed {RECORDS} is a race of its own, within one process")
     if flags.feed is None:
         flags.feed = list(FEEDS) if flags.workers == 1 else ["resident"]
     if flags.timeline is None:

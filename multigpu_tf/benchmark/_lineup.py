@@ -11,6 +11,7 @@ from typing import Any, Sequence
 SESSION_THREADS = [(0, 0), (1, 0), (1, -1)]
 STRATEGY_THREADS = [(0, 0), (1, 0), (1, 1)]
 OUR_THREADS = sorted({1, os.cpu_count() or 1})  # session_config's argument.
+RECORDS = "tfrecord"  # The feed in whose race every runner reads a file.
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,11 @@ def our_entries(
     def fit(name: str, feed: str, jit: bool) -> Entry:
         return entry(name, trainer_target(workers), feed=feed, method=method or "auto", jit=jit)
 
+    if list(feeds) == [RECORDS]:
+        names = [RECORDS, f"{RECORDS}+jit"][: 1 + jit]
+        return [
+            entry(n, "_ours.RecordsFit", method=method or "auto", jit=n != RECORDS) for n in names
+        ]
     entries = [
         entry(feed, "_ours.StagedSteps", method=method or "concat")
         if feed == "staged" and workers == 1
@@ -59,7 +65,7 @@ def table_modes(towers: int, workers: int, processors: int) -> list[str]:
 
 
 def peer_entries(
-    all_peers: bool, workers: int, tuned: bool, tables: Sequence[str] = ()
+    all_peers: bool, workers: int, tuned: bool, tables: Sequence[str] = (), on_records: bool = False
 ) -> list[Entry]:
     """A strategy tries each of ``tables`` with each thread setting."""
     ways = [{"tables": mode} for mode in tables] or [{}]
@@ -81,6 +87,8 @@ def peer_entries(
 
     if workers > 1:
         return with_and_without_xla("multiworker", "_peers.strategies.MultiWorkerMirrored")
+    if on_records:
+        return with_and_without_xla("mirrored", "_peers.strategies.MirroredOnRecords")
     entries = [peer("feed_dict", "_peers.feed_dict.FeedDictLoop", SESSION_THREADS)]
     if all_peers:
         entries += with_and_without_xla("mirrored", "_peers.strategies.Mirrored")
@@ -90,4 +98,4 @@ def peer_entries(
 
 def main_feed(feeds: Sequence[str]) -> str:
     """The feed that is traced, compiled, and followed across tower counts."""
-    return "resident" if "resident" in feeds else "staged"
+    return "resident" if "resident" in feeds else feeds[0]

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 import multigpu_tf as mg
 
+from ._records import endless_batches
 from ._runner import SessionRunner, forward, get_variables, move_averages, optimizer, v1
 from ._workloads import Workload
 
@@ -79,6 +80,31 @@ class Fit(SessionRunner):
 
     def trace(self, path: str) -> None:
         self.train(1, timeline=path)
+
+
+class RecordsFit(Fit):
+    """``Trainer.fit`` on a ``tf.data`` pipeline."""
+
+    def __init__(
+        self, workload: Workload, towers: int, threads: int | None = None, **options: Any
+    ) -> None:
+        SessionRunner.__init__(self, workload)
+        with tf.Graph().as_default():
+            self.batches = endless_batches(self)
+            self.trainer = mg.Trainer(
+                tower_fn(workload),
+                optimizer(workload),
+                self.batches,
+                workload.batch_size,
+                towers,
+                whole_batch=False,
+                **options,
+            )
+            self.start(v1.Session(config=mg.session_config(towers, threads=threads)))
+
+    def train(self, epochs: int, **options: Any) -> None:
+        steps = epochs * self.workload.steps
+        self.trainer.fit(self.sess, self.batches, max_steps=steps, progress=False, **options)
 
 
 class GroupFit(Fit):

@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from .._processes import Skipped
+from .._records import endless_batches
 from .._runner import Runner, device_names, gpus, move_averages
 from .._workloads import Workload
 from .fused import BETAS, Fused
@@ -148,7 +149,7 @@ class Mirrored(Runner):
         return sums[: len(dense)], [(tf.cast(own, tf.int32), r) for own, r in zip(ids, rows)]
 
     def _replica_step(
-        self, batches: dict[str, tf.Tensor], index: tf.Tensor, beta_powers: Sequence[tf.Tensor]
+        self, batches: dict[str, Any], index: tf.Tensor, beta_powers: Sequence[tf.Tensor]
     ) -> tuple[Sequence[tf.Tensor], list[Rows]]:
         """Returns what is left to apply to the variables that have a single copy."""
         x, y = batches["x"][index], batches["y"][index]
@@ -168,7 +169,7 @@ class Mirrored(Runner):
         return statistics, []
 
     def _step(
-        self, batches: dict[str, tf.Tensor], index: tf.Tensor, beta_powers: Sequence[tf.Tensor]
+        self, batches: dict[str, Any], index: tf.Tensor, beta_powers: Sequence[tf.Tensor]
     ) -> None:
         statistics, sparse = self.strategy.run(self._replica_step, (batches, index, beta_powers))
         local = self.strategy.experimental_local_results
@@ -199,6 +200,22 @@ class Mirrored(Runner):
 
     def averages(self) -> list[np.ndarray]:
         return [average.numpy() for average in self.moving]
+
+
+class MirroredOnRecords(Mirrored):
+    """The same loop on a distributed data set, whose iterator lasts from turn to turn."""
+
+    def __init__(self, workload: Workload, towers: int, **options: Any) -> None:
+        super().__init__(workload, towers, **options)
+        self.data = iter(self.strategy.experimental_distribute_dataset(endless_batches(self)))
+
+    def _loop(self, epochs: Any, data: Any, beta_powers: Any) -> Any:
+        def step(index: Any, powers: Any) -> Any:
+            self._step({name: [column] for name, column in next(data).items()}, 0, powers)
+            return index + 1, (powers[0] * BETAS[0], powers[1] * BETAS[1])
+
+        steps = epochs * self.workload.steps
+        return tf.while_loop(lambda index, _: index < steps, step, (0, beta_powers))[1]
 
 
 class MultiWorkerMirrored(Mirrored):
