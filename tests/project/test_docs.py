@@ -111,6 +111,13 @@ def test_porting_keeps_the_weights():
 
 
 @needs_two_towers
+def test_inputs_state_and_metrics():
+    names = run_page("docs/inputs.rst")[-1]
+    assert names["history"]["auc"][-1] > 0.99 and names["chances"][0] > 0.5 > names["chances"][1]
+    assert names["sums"].tolist() == [1, 10, 3, 30, 6]
+
+
+@needs_two_towers
 def test_the_tower_rules():
     names = run_page("docs/towers.rst")[-1]
     assert names["result"]["tokens"] == 4 and names["result"]["loss"] == 2

@@ -15,7 +15,7 @@ v1 = tf.compat.v1
 BEST = "The best checkpoint by validation"
 FINE_TUNING = "Fine-tuning with frozen layers"
 EXPORT = "Exporting a SavedModel"
-READERS = ["As tensors for Towers", "As a stream for fit"]
+READERS = ["As tensors for Towers", "As data for fit"]
 MONITORED = "MonitoredTrainingSession"
 PLAIN = "trainer = mg.Trainer(tower, v1.train.AdamOptimizer(0.01), data, 32, devices=1)"
 
