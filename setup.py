@@ -8,6 +8,13 @@ EXTRAS = {
     "ray": ["ray[train]"],
     "peers": ["ray[rllib]", "tf-keras"],
     "rl": ["gymnasium>=1.1", "ale-py", "ray[data,train]", "pyarrow", "matplotlib"],
+    # Later versions of gpt-2-simple would replace TensorFlow 1.15, which BERT needs.
+    "published": [
+        "bert-tensorflow==1.0.4; python_version < '3.8'",
+        "gpt-2-simple==0.7.2; python_version < '3.8'",
+        "gpt-2-simple==0.8.1; python_version >= '3.8'",
+        "tf-slim==1.1.0; python_version < '3.8'",
+    ],
     "test": ["pytest", "pytest-timeout", "pytest-xdist", "setuptools", "wheel"],
 }
 EXTRAS["dev"] = sorted(

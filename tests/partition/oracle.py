@@ -22,7 +22,7 @@ def session(towers=3):
     config.operation_timeout_in_ms = 120_000
     sess = v1.Session(config=config)
     sess.run([v1.global_variables_initializer(), v1.local_variables_initializer()])
-    sess.run(v1.tables_initializer())
+    sess.run(v1.get_collection(v1.GraphKeys.TABLE_INITIALIZERS))
     return sess
 
 
@@ -45,11 +45,11 @@ def assert_same(fetches, inputs, feeds, towers=3, tolerance=None):
     """Compares every fetch, and all variables afterwards, over one step for each feed."""
     spread = parallel(fetches, inputs, towers)
     variables = v1.global_variables() + v1.local_variables()
+    resets = [variable.initializer for variable in variables]
     with session(towers) as sess:
         first, results = sess.run(variables), []
         for each in (fetches, spread):
-            for variable, value in zip(variables, first):
-                sess.run(variable.initializer, {variable.initializer.inputs[1]: value})
+            sess.run(resets, {reset.inputs[1]: value for reset, value in zip(resets, first)})
             results.append([[sess.run(each, feed) for feed in feeds], sess.run(variables)])
     (expected, weights), (got, spread_weights) = results
     assert_close(got, expected, tolerance, "fetch")
