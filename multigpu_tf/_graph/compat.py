@@ -260,9 +260,11 @@ def function_body(
     """A function's ops in a graph of their own, with the shapes that these arguments give them."""
     function = graph._get_function(name)
     definition = getattr(function, "cached_definition", None) or function.definition
+    # TensorFlow 1 leaves out the functions that are called by name, unless told to copy all.
+    calls = any(is_function(graph, node.op) for node in definition.node_def)
     with graph.as_default():
         graph_def, flat = _function_import.function_def_to_graph_def(
-            definition, list(shapes), False
+            definition, list(shapes), calls
         )
     for node in graph_def.node:
         node.attr.pop("_class", None)
@@ -278,6 +280,11 @@ def function_body(
         [body.get_tensor_by_name(flat[definition.ret[arg.name]]) for arg in signature.output_arg],
         [body.get_operation_by_name(op) for _, op in sorted(definition.control_ret.items())],
     )
+
+
+def is_function(graph: Graph, op_type: str) -> bool:
+    """Whether ops of this type call a function by its name, as those of ``Defun`` do."""
+    return graph._is_function(op_type)
 
 
 def read_only_inputs(call: Operation) -> Sequence[int]:
