@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import enum
 import math
-from typing import NamedTuple, Sequence
+from typing import Iterable, NamedTuple, Sequence
 
 from multigpu_tf._graph.compat import tf
 from multigpu_tf._partition import nodes, sizes
@@ -38,21 +38,26 @@ class Dependence(NamedTuple):
     stacker: Node | None = None
 
 
+_CONSTANT = Dependence()
+
+
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 _MEASURES = _names("Shape ShapeN Size Rank")
 _FORGETS = _names("OnesLike ZerosLike")
-_STACKS = _names("ConcatV2 Tile")
+_FILTERS = _names("DynamicPartition Unique UniqueV2 Where")  # the data decide their length
 _ADDS = _names("Add AddN AddV2 ConcatV2 Merge Pack Sub")
 _MULTIPLIES = _names("BatchMatMul BatchMatMulV2 MatMul Mul MulNoNan")
 _DIVIDES = _names("Div DivNoNan RealDiv")
 _SELECTS = _names("Select SelectV2")
-_LINEAR = nodes.PLUMBING | _names(
+_EXTREMES = _names("All Any Max Min Prod")
+_REDUCES = _EXTREMES | _names("Einsum L2Loss Mean Sum UnsortedSegmentSum")
+_MOVES = nodes.PLUMBING | _names(
     """
-    BroadcastTo Cast CheckNumerics EnsureShape ExpandDims Gather GatherV2 Mean Neg Pad Reshape Slice
-    Snapshot Squeeze StopGradient StridedSlice Sum Tile Transpose Unpack
+    BroadcastTo Cast CheckNumerics EnsureShape ExpandDims Gather GatherV2 Neg Pad Reshape Slice
+    Snapshot Squeeze StopGradient StridedSlice Tile Transpose Unpack
     """
 )
 
@@ -68,148 +73,157 @@ class Dependences:
         has_loop = any(node.frame for node in analysis.nodes)
         for node in analysis.nodes * (1 + has_loop):
             for value in node.outputs if node.type != nodes.INPUT else ():
-                self._found[value] = self._of_output(node, value)
+                self._found[value] = self._of_constant(value) or self._of_result(value)
 
     def __getitem__(self, value: Value) -> Dependence:
-        return self._found.get(value, Dependence())
+        return self._found.get(value, _CONSTANT)
 
-    def _of_output(self, node: Node, value: Value) -> Dependence:
+    # Values that the rows' contents do not reach
+
+    def _of_constant(self, value: Value) -> Dependence | None:
+        node = value.node
         if node.type in _MEASURES or (value.numbers is not None and None not in value.numbers):
-            return Dependence(degree=self._degree_of(value))
+            entry = value.numbers[0] if value.numbers and value.dims == () else None
+            return Dependence(degree=None if entry is None else self._degree_of(entry))
         if node.type == "Const" and value.dtype.is_floating and value.dims == ():
-            return Dependence(degree=self._degree_of_constant(tf.make_ndarray(node.attr("value"))))
-        if node.type in _FORGETS:
-            return Dependence()
-        operands = node.inputs[:1] if node.kind == "Switch" else node.inputs
-        given = [self[each] for each in operands if each in self._found]
-        worst = max(given, key=lambda each: each.kind, default=Dependence())
-        if worst.kind is Kind.MET:
-            return worst
-        # Integers beside floats are shapes, axes and indices, which scale nothing.
-        scaling = [
-            self[each]
-            for each in operands
-            if each in self._found
-            and (each.dtype.is_floating or not value.dtype.is_floating or node.type == "Cast")
-        ]
-        stacker = next((each.stacker for each in given if each.stacker), None)
-        has_rows = any(each.kind is Kind.ROWS for each in given)
-        if has_rows and worst.kind > Kind.ROWS:
-            return Dependence(Kind.MET, None, worst.culprit)
-        if has_rows and node.plan.mixes_rows:
-            if node.type in _STACKS:
-                stacker = node
-            elif self._mixes(node, stacker is not None):
-                return Dependence(Kind.MET, None, node)
-        if has_rows and node.type == "ConcatV2" and self._is_along_rows(node):
-            stacker = node
-        degree, is_linear = self._combine(node, scaling)
-        if self._reduces_rows(node, value, worst):
-            return self._reduced(node, value, worst, degree)
-        suspects = [*(each for each in scaling if each.degree and worst.kind <= Kind.TOTAL), worst]
-        if node.type == "Sum" and worst.kind is Kind.FIXED and self._may_have_rows(node.inputs[0]):
-            degree = None
-        culprit = next((each.culprit for each in suspects if each.culprit), None)
-        if worst.kind is Kind.TOTAL and not is_linear:
-            return Dependence(
-                Kind.STATISTIC, None, worst.culprit if node.type not in _DIVIDES else node
-            )
-        if worst.kind is Kind.ROWS and not is_linear and any(each.degree for each in scaling):
-            return Dependence(Kind.MET, None, culprit or node)
-        if degree and culprit is None:
-            culprit = node
-        is_unstacked = value.dims and any(sizes.same(dim, self._count) for dim in value.dims)
-        return Dependence(worst.kind, degree, culprit, None if is_unstacked else stacker)
+            return Dependence(degree=self._degree_of(float(tf.make_ndarray(node.attr("value")))))
+        return _CONSTANT if node.type in _FORGETS else None
 
-    def _degree_of(self, value: Value) -> int | None:
-        if value.numbers is None or value.dims != () or value.numbers[0] is None:
-            return None
-        if isinstance(value.numbers[0], int):
-            return self._degree_of_constant(value.numbers[0])
-        return sum(
-            each in sizes.symbols_of(self._count) for each in sizes.symbols_of(value.numbers[0])
-        )
-
-    def _degree_of_constant(self, number: float) -> int | None:
-        """Where the row count is static, a constant may have been worked out from it."""
+    def _degree_of(self, number: float | sizes.Size) -> int | None:
+        if isinstance(number, sizes.Size):
+            return sum(each in sizes.symbols_of(self._count) for each in number.symbols)
         if not isinstance(self._count, int) or not number or not math.isfinite(number):
             return 0
-        multiples = [abs(float(each)) / max(self._count, 1) for each in (number, 1 / number)]
+        # Where the row count is static, a constant may have been worked out from it.
+        multiples = [abs(each) / max(self._count, 1) for each in (number, 1 / number)]
         return None if any(m >= 0.5 and abs(m - round(m)) < 1e-4 for m in multiples) else 0
+
+    # Other values
+
+    def _of_result(self, value: Value) -> Dependence:
+        node = value.node
+        operands = node.inputs[:1] if node.kind == "Switch" else node.inputs
+        operands = [each for each in operands if each in self._found]
+        given = [self[each] for each in operands]
+        worst = max(given, key=lambda each: each.kind, default=_CONSTANT)
+        stacker = _first(each.stacker for each in given)
+        has_rows = any(each.kind is Kind.ROWS for each in given)
+        if worst.kind is Kind.MET:
+            return worst
+        if has_rows and worst.kind > Kind.ROWS:
+            return Dependence(Kind.MET, None, worst.culprit)
+        if has_rows and self._mixes_rows(node, is_stacked=stacker is not None):
+            return Dependence(Kind.MET, None, node)
+        if node.kind == "Switch" and not node.frame and self[node.inputs[1]].kind > Kind.ROWS:
+            return Dependence(Kind.MET, None, self[node.inputs[1]].culprit)
+
+        # Integers beside floats are shapes, axes and indices, which scale nothing.
+        takes_all = not value.dtype.is_floating or node.type == "Cast"
+        factors = [self[each] for each in operands if takes_all or each.dtype.is_floating]
+        if _reduces_rows(value, worst):
+            return self._reduced(value, worst, self._degree(node, factors))
+        if has_rows and _stacks_rows(node):
+            stacker = node
+        if any(sizes.same(dim, self._count) for dim in value.dims or ()):
+            stacker = None
+        return self._combined(node, worst, factors)._replace(stacker=stacker)
+
+    def _mixes_rows(self, node: Node, is_stacked: bool) -> bool:
+        cut = [each for each in node.inputs if each.split and self[each].kind is Kind.ROWS]
+        if is_stacked and node.type in _MOVES:  # slices of a stack take it apart again
+            return False
+        return node.plan.mixes_rows and bool(cut)
+
+    def _reduced(self, value: Value, worst: Dependence, degree: int | None) -> Dependence:
+        node = value.node
+        if node.type in _EXTREMES:
+            kind, degree = Kind.STATISTIC if value.dtype.is_floating else Kind.LENGTH, None
+        elif node.type == "Mean":
+            kind = Kind.STATISTIC if self._is_filtered(node.inputs[0]) else Kind.TOTAL
+        else:
+            is_over_all = value.layout is PARTIAL or worst.stacker is not None
+            kind, degree = Kind.TOTAL, degree + 1 if degree is not None and is_over_all else None
+        return Dependence(kind if worst.kind is Kind.ROWS else worst.kind, degree, node)
+
+    def _is_filtered(self, value: Value) -> bool:
+        """Whether the rows' contents decide how many elements it has."""
+        sources = [each.source for dim in value.dims or () for each in sizes.symbols_of(dim)]
+        return any(each.node.type in _FILTERS and self[each].kind is Kind.ROWS for each in sources)
+
+    def _combined(self, node: Node, worst: Dependence, factors: Sequence[Dependence]) -> Dependence:
+        """The result of an op that neither mixes nor reduces rows."""
+        scaled = [each for each in factors if each.degree and worst.kind <= Kind.TOTAL]
+        culprit = _first(each.culprit for each in [*scaled, worst])
+        if not self._is_linear(node, factors):
+            if worst.kind is Kind.TOTAL:
+                is_ratio = node.type in _DIVIDES
+                return Dependence(Kind.STATISTIC, None, node if is_ratio else worst.culprit)
+            if worst.kind is Kind.ROWS and scaled:
+                return Dependence(Kind.MET, None, culprit or node)
+        degree = self._degree(node, factors)
+        if node.type == "Sum" and worst.kind is Kind.FIXED and self._may_have_rows(node.inputs[0]):
+            degree = None  # a sum of ones may count the rows
+        return Dependence(worst.kind, degree, culprit or (node if degree else None))
 
     def _may_have_rows(self, value: Value) -> bool:
         return value.dims is None or any(
             sizes.over(dim, self._count) or not isinstance(dim, int) for dim in value.dims
         )
 
-    def _is_along_rows(self, node: Node) -> bool:
-        axis = node.inputs[-1].integers
-        return any(
-            each.split and axis and each.rank and each.split.axis == axis[0] % each.rank
-            for each in node.inputs[:-1]
-        )
-
-    def _mixes(self, node: Node, is_stacked: bool) -> bool:
-        cut = [each for each in node.inputs if each.split and self[each].kind is Kind.ROWS]
-        # Slices of a stack take it apart again.
-        return len(cut) > 1 or (bool(cut) and not (is_stacked and node.type in _LINEAR))
-
-    def _reduces_rows(self, node: Node, value: Value, worst: Dependence) -> bool:
-        if any(each.split for each in node.inputs) and node.plan.on_towers:
-            return (
-                not value.split
-                and not value.is_handle
-                and (value.layout is PARTIAL or len(node.outputs) == 1)
-                and node.type in _REDUCES | _MULTIPLIES
-            )
-        return (
-            worst.kind is Kind.ROWS
-            and value.dims == ()
-            and node.type in _REDUCES
-            and node.inputs[0].dims != ()
-        )
-
-    def _reduced(
-        self, node: Node, value: Value, worst: Dependence, degree: int | None
-    ) -> Dependence:
-        if node.type in _EXTREMES:
-            kind = Kind.STATISTIC if value.dtype.is_floating else Kind.LENGTH
-            return Dependence(kind if worst.kind is Kind.ROWS else worst.kind, None, node)
-        if node.type != "Mean" and degree is not None:
-            is_known = value.layout is PARTIAL or worst.stacker is not None
-            degree = degree + 1 if is_known else None
-        return Dependence(Kind.TOTAL if worst.kind is Kind.ROWS else worst.kind, degree, node)
-
-    def _combine(self, node: Node, given: Sequence[Dependence]) -> tuple[int | None, bool]:
-        """The degree of the node's result, and whether that is linear in the inputs that vary."""
-        degrees, varying = (
-            [each.degree for each in given],
-            [each.kind > Kind.LENGTH for each in given],
-        )
-        known = [degree for degree in degrees if degree is not None]
-        if node.type in _MULTIPLIES | _DIVIDES and len(given) == 2:
-            is_rows = Kind.ROWS in (given[0].kind, given[1].kind)
-            is_linear = is_rows or (
-                not all(varying) if node.type in _MULTIPLIES else not varying[1]
-            )
-            if len(known) < 2:
-                return None, is_linear
-            return known[0] + known[1] * (1 if node.type in _MULTIPLIES else -1), is_linear
+    def _is_linear(self, node: Node, factors: Sequence[Dependence]) -> bool:
+        """Whether a total stays a total through the op, and a scale stays a scale."""
+        if node.type in _MULTIPLIES | _DIVIDES and len(factors) == 2:
+            if any(each.kind is Kind.ROWS for each in factors):
+                return True
+            first, second = (each.kind > Kind.LENGTH for each in factors)
+            return not second or (node.type in _MULTIPLIES and not first)
         if node.type in _SELECTS:
-            is_linear = self[node.inputs[0]].kind <= Kind.ROWS
-            varies = [self[each].degree for each in node.inputs[1:] if self[each] != Dependence()]
-            return (varies[0] if len(set(varies)) == 1 else None if varies else 0), is_linear
-        if node.type in _ADDS | _LINEAR | _REDUCES:
-            if node.type in _LINEAR | _REDUCES and node.kind != "Merge":
-                return self[node.inputs[0]].degree, True
-            # Zeros, with which a sum starts, have any degree.
-            varies = [each.degree for each in given if each != Dependence()]
-            wrong = [degree for degree in varies if degree]
-            return (None if None in varies else wrong[0] if wrong else 0), True
-        return (
-            0 if degrees.count(0) == len(degrees) or not node.outputs[0].dtype.is_floating else None
-        ), False
+            return self[node.inputs[0]].kind <= Kind.ROWS
+        return node.type in _ADDS | _MOVES | _REDUCES
+
+    def _degree(self, node: Node, factors: Sequence[Dependence]) -> int | None:
+        if node.type in _MULTIPLIES | _DIVIDES and len(factors) == 2:
+            first, second = (each.degree for each in factors)
+            if first is None or second is None:
+                return None
+            return first + second if node.type in _MULTIPLIES else first - second
+        if node.type in _SELECTS:
+            sides = _degrees(self[each] for each in node.inputs[1:])
+            return None if len(set(sides)) > 1 else next(iter(sides), 0)
+        if node.type in _ADDS:  # one term that grows spoils the sum
+            terms = _degrees(factors)
+            return None if None in terms else next(filter(None, terms), 0)
+        if node.type in _MOVES | _REDUCES:
+            return self[node.inputs[0]].degree
+        is_level = all(each.degree == 0 for each in factors)
+        return 0 if is_level or not node.outputs[0].dtype.is_floating else None
 
 
-_EXTREMES = _names("All Any Max Min Prod")
-_REDUCES = _EXTREMES | _names("L2Loss Mean Sum UnsortedSegmentSum Einsum")
+def _first(found: Iterable[Node | None]) -> Node | None:
+    return next(filter(None, found), None)
+
+
+def _degrees(terms: Iterable[Dependence]) -> list[int | None]:
+    """Leaves out constants, as the zeros with which a sum starts have any degree."""
+    return [each.degree for each in terms if each != _CONSTANT]
+
+
+def _stacks_rows(node: Node) -> bool:
+    """Whether the op puts several copies of the batch behind one another."""
+    if node.type == "Tile":
+        layout, multiples = node.inputs[0].split, node.inputs[1].integers
+        return bool(layout and multiples and multiples[layout.axis] != 1)
+    axis = node.inputs[-1].integers if node.type == "ConcatV2" else None
+    return any(
+        each.split and axis and each.rank and each.split.axis == axis[0] % each.rank
+        for each in node.inputs[:-1]
+    )
+
+
+def _reduces_rows(value: Value, worst: Dependence) -> bool:
+    node = value.node
+    if node.plan.on_towers and any(each.split for each in node.inputs):
+        return node.type in _REDUCES | _MULTIPLIES and not value.split
+    # Rows that have left the towers are surely reduced only if a scalar remains.
+    is_scalar = value.dims == () and bool(node.inputs) and node.inputs[0].dims != ()
+    return worst.kind is Kind.ROWS and node.type in _REDUCES and is_scalar

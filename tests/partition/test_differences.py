@@ -54,6 +54,11 @@ def recurrent(batch):
     return v1.reduce_mean(outputs)
 
 
+def branch(batch):
+    rows, limit = hidden(batch), table(8)["y"].mean() - 1e-3
+    return v1.reduce_mean(v1.cond(v1.reduce_mean(batch["y"]) > limit, lambda: rows, lambda: -rows))
+
+
 def padded(batch):
     mask = v1.sequence_mask(batch["id"][:, 0] + 1, dtype=F64)
     return v1.reduce_mean(v1.reduce_sum(mask, 1) * scalar())
@@ -73,6 +78,11 @@ DIFFERENT = {
         lambda b: v1.reduce_sum(hidden(b)) / v1.cast(v1.count_nonzero(b["id"] > 3), F64),
         "RealDiv",
     ),
+    "mean of the chosen": (
+        lambda b: v1.reduce_mean(v1.boolean_mask(hidden(b), b["mask"] > 0)),
+        "Mean",
+    ),
+    "a branch on a statistic": (branch, "Mean"),
     "sum": (lambda b: v1.reduce_sum(hidden(b)), "Sum"),
     "sum and mean": (lambda b: v1.reduce_mean(b["y"]) + v1.nn.l2_loss(hidden(b)), "L2Loss"),
     "sum of means": (lambda b: mg.Sum(v1.reduce_mean(hidden(b))), "Mean"),
@@ -89,6 +99,7 @@ DIFFERENT = {
     "neighbours": (lambda b: v1.reduce_mean(v1.cumsum(hidden(b))), "Cumsum"),
     "time-major": (lambda b: {"steps": v1.transpose(hidden(b))}, "Transpose"),
     "stacked": (lambda b: {"views": v1.concat([hidden(b), b["x"]], 0)}, "ConcatV2"),
+    "tiled": (lambda b: {"views": v1.tile(hidden(b), [2, 1])}, "Tile"),
     "a mean per column": (lambda b: {"means": v1.reduce_mean(hidden(b), 0)}, "Mean"),
     "scatter": (
         with_update(lambda state, b: v1.scatter_add(state, b["id"][:, 0], b["y"])),
