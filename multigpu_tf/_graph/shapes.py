@@ -52,7 +52,8 @@ def results(op: Operation, inputs: Sequence[Tensor | np.ndarray]) -> list[Any] |
     if not op.outputs:
         return None
     if op.type == "Identity" and op.inputs[0].dtype == op.outputs[0].dtype != tf.resource:
-        return list(inputs) if getattr(inputs[0], "device", None) == op.device else None
+        is_there = isinstance(inputs[0], np.ndarray) or inputs[0].device == op.device
+        return list(inputs) if is_there else None
     known = [isinstance(each, np.ndarray) for each in inputs]
     shape = _static_shape(inputs[0]) if op.type in ("Reshape", "Size", "StridedSlice") else None
     if (

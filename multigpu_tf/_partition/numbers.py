@@ -196,4 +196,12 @@ def results(node: Node) -> list[Array]:
         found = _RULES[node.type](node)
     except (_Unknown, IndexError, ValueError):  # the op will say what is wrong when it runs
         return []
-    return found if all(array.size <= MOST_ELEMENTS for array in found) else []
+    is_small = all(array.size <= MOST_ELEMENTS and all(map(_fits, array.flat)) for array in found)
+    return found if is_small else []
+
+
+def _fits(entry: Entry) -> bool:
+    """Whether int32 is sure to hold it. Larger numbers, as in hashes, are left to their ops."""
+    if isinstance(entry, sizes.Size):
+        return abs(entry.factor) < 1 << 24
+    return entry is None or abs(entry) < 1 << 31

@@ -194,6 +194,7 @@ ON_TOWERS = {
     ],
     "reverse": lambda x, ids: [
         v1.reverse(x, [1]),
+        v1.reverse(v1.transpose(f32(x), [1, 0, 2]), [0]),
         v1.roll(x, 1, 2),
         v1.reverse_sequence(x, ids[:, 0], seq_axis=1, batch_axis=0),
     ],

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import multigpu_tf as mg
+from multigpu_tf._graph import walk
 from tests.core.ways import no_warning
 from tests.partition import families
 from tests.partition.cases import w
@@ -112,6 +113,13 @@ def test_inputs_may_differ_in_their_rows_until_they_are_combined():
         sess.run(together, {a: normal(5, 3), b: normal(4, 3)})
 
 
+def test_inputs_that_are_combined_elsewhere_are_never_silently_taken_as_equal():
+    a, b = rows_of(), rows_of()
+    _, head = parallel([a * b, v1.sin(a)[: v1.shape(b)[0]]], [a, b])
+    with session() as sess, pytest.raises(v1.errors.InvalidArgumentError, match="row by row"):
+        sess.run(head, {a: normal(5, 3), b: normal(2, 3)})
+
+
 def test_a_stateful_op_runs_once_on_all_rows():
     x, seen = rows_of(), []
     logged = v1.py_func(lambda rows: seen.append(rows.copy()) or rows, [x * 2], F64)
@@ -165,6 +173,44 @@ def test_a_loop_whose_length_depends_on_all_rows(version):
     assert_same([count, result, step], [x], feeds_for([x]))
 
 
+def test_a_reference_variable_shows_a_write_that_its_user_waits_for():
+    x = rows_of()
+    state = v1.get_variable("state", initializer=np.ones(3), use_resource=False)
+    with v1.control_dependencies([state.assign_add(v1.reduce_mean(x, 0))]):
+        result = x * state
+    feed = {x: normal(5, 3)}
+    result = parallel(result, [x])
+    with session() as sess:
+        assert_close(sess.run(result, feed), feed[x] * (1 + feed[x].mean(0)))
+
+
+def test_updates_after_a_loop_may_come_before_its_gradient():
+    x, kernel = rows_of(), w(3, 3)
+    average = v1.get_variable("average", initializer=np.zeros(3), trainable=False)
+    with control_flow(1):
+        hidden = v1.while_loop(lambda i, _: i < 3, lambda i, t: (i + 1, t @ kernel), [0, x])[1]
+        with v1.control_dependencies([average.assign_add(v1.reduce_mean(hidden, 0))]):
+            step = sgd(0.1).minimize(v1.reduce_mean(v1.sin(hidden)))
+    assert_same(step, [x], feeds_for([x]))
+
+
+def test_a_function_that_is_called_by_name():
+    from tensorflow.python.framework.function import Defun
+
+    x = rows_of()
+    inner = Defun(F64, F64, func_name="inner")(lambda a, b: a @ b)
+    result = Defun(F64, F64, func_name="outer")(lambda a, b: v1.tanh(inner(a, b)))(x, w(3, 3))
+    assert mg.plan(result, [x], devices(3)).on_one_device == []
+    assert_same(result, [x], feeds_for([x]))
+
+
+def test_large_numbers_that_are_made_from_the_row_count():
+    x = rows_of()
+    count = v1.shape(x, out_type=v1.int64)[0]
+    result = v1.cast(x, v1.int64) + count * 2_000_000_011
+    assert_same(result, [x], feeds_for([x]))
+
+
 def test_reference_variables():
     x = rows_of()
     kernel = v1.get_variable("kernel", initializer=normal(3, 3), use_resource=False)
@@ -211,6 +257,14 @@ def test_a_result_can_be_differentiated_on_the_towers(model):
     with session() as sess:
         assert_close(sess.run(got, feeds[0]), sess.run(expected, feeds[0]))
         assert len(devices_that_ran(sess, got, feeds[0], ["MatMul"])) == len(set(devices(3)))
+
+
+def test_towers_whose_rows_never_meet_do_not_wait_for_each_other():
+    x = v1.placeholder(F64, [6, 3])
+    (gradient,) = v1.gradients(v1.square(v1.square(x @ w(3, 3))), x)
+    for part in parallel(gradient, [x]).op.graph.get_operations():
+        if part.type == "MatMul" and part.name.startswith("tower_0/"):
+            assert not [op for op in walk.ancestors([part]) if op.name.startswith("tower_1/")]
 
 
 def test_a_tables_gradient_stays_sparse():

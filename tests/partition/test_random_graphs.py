@@ -47,7 +47,9 @@ def scan(t, axis, _):
 def branch(t, axis, _):
     scale = w()
     return v1.cond(
-        v1.reduce_sum(t) > 0, lambda: v1.sin(t) * scale, lambda: t - v1.reduce_mean(t, axis, True)
+        v1.reduce_sum(t) > 0.01,
+        lambda: v1.sin(t) * scale,
+        lambda: t - v1.reduce_mean(t, axis, True),
     )
 
 

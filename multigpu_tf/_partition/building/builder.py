@@ -109,7 +109,10 @@ class Builder:
                     tensor.set_shape(site.static_shape(value, tower))
         first = results[0] if results else []
         made = [tensor.op for tensor in (first if isinstance(first, list) else [first])]
-        self._ops[node] = site.copies or made
+        self._ops[node] = list(site.copies) or made
+        if _is_late_scalar(node):
+            site.copies.clear()
+            (values.repeated[node.outputs[0]],) = site.twins()
 
     def _can_keep(self, node: Node) -> bool:
         if node.op is None:
@@ -134,8 +137,11 @@ class Builder:
         """What must happen before the node, beyond what it waits for in the user's graph."""
         if self._tick is not None and self._writes_step(node):
             return [self._tick.op]
-        counts = [value.split.rows for value in node.inputs if value.split]
-        counts += [each.rows for each in node.plan.takes if isinstance(each, Split)]
+        # A plan may rest on any two lengths that were taken to be equal.
+        layouts = [*node.plan.takes, *(value.layout for value in node.inputs)]
+        lengths = [each.rows for each in layouts if isinstance(each, Split)]
+        lengths += [n for v in node.inputs for n in (*(v.dims or ()), *(v.numbers or ())) if n]
+        counts = [sizes.Size(1, (each,)) for n in lengths for each in sizes.symbols_of(n)]
         return [
             self._values.cached((first, second), functools.partial(self._equal_rows, first, second))
             for first, second in itertools.combinations(dict.fromkeys(counts), 2)
@@ -163,6 +169,16 @@ class Builder:
             tensors = self._values.parts.get(back) or [self._values.wholes[back]]
             for op, tensor in zip(self._ops[merge], tensors):
                 edits.replace_input(op, index, tensor)
+
+
+def _is_late_scalar(node: Node) -> bool:
+    """Whether it is a constant that waits for the towers, as many gradients have one.
+
+    Each tower needs its own, or all would wait for the slowest.
+    """
+    if node.type != "Const" or node.plan.on_towers or node.outputs[0].dims != ():
+        return False
+    return node.outputs[0].dtype != tf.string and any(c.plan.on_towers for c in node.controls)
 
 
 def _final_sums(

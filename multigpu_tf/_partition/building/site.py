@@ -153,8 +153,12 @@ class Site:
     def whole_shape(self, index: int, tower: int) -> Tensor:
         value = self.node.inputs[index]
         if value.dims is not None and all(map(self.can_measure, value.dims)):
+            known = self._values.vector(value.dims, None, tower, tf.int32)
             if not (value.scope or value.node.effects):
-                return self._values.vector(value.dims, None, tower, tf.int32)
+                return known
+            if not value.is_handle:  # it must wait, and be skipped, as the value does
+                with tf.control_dependencies([tf.identity(self.operand(index, tower))]):
+                    return tf.identity(known)
         shape, layout = tf.raw_ops.Shape(input=self.operand(index, tower)), value.split
         if layout is None or (self.node.plan.takes[index] or layout) is COPIES:
             return shape
@@ -169,7 +173,8 @@ class Site:
             return tf.cast(tf.reduce_prod(tf.cast(lengths, tf.int64)), dtype)
         if isinstance(known, int):
             return tf.constant(known, dtype)
-        return tf.cast(self._values.size(known._replace(factor=1), tower), dtype) * known.factor
+        count = tf.cast(self._values.size(known._replace(factor=1), tower), dtype)
+        return count if known.factor == 1 else count * known.factor
 
     def static_shape(self, value: Value, tower: int) -> Any:
         return self.static_dims(value.dims, value.split, tower)
@@ -212,7 +217,8 @@ class Site:
     ) -> Operation:
         node, definition = self.node, copy.copy(self.node.definition)
         definition.name = tf.get_default_graph().unique_name(self._name(tower))
-        definition.device = self._device(tower)
+        # In the spelling that other ops have, as devices are compared by name.
+        definition.device = tf.DeviceSpec.from_string(self._device(tower)).to_string()
         definition.attr.pop("_class", None)
         for name, value in attrs.items():
             definition.attr[name].CopyFrom(compat.attr_value(value))

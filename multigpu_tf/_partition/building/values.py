@@ -39,6 +39,7 @@ class Values:
     """Attributes:
     wholes: the values that exist in one piece.
     parts: those that exist on the towers, in their own layout.
+    repeated: whole values of which each tower has made its own as well.
     arrivals: by tower and variable, the tensor through which the tower receives it.
     """
 
@@ -49,6 +50,7 @@ class Values:
         self.towers = range(len(self.devices))
         self.wholes: dict[Value, Tensor] = {}
         self.parts: dict[Value, list[Tensor]] = {}
+        self.repeated: dict[Value, list[Tensor]] = {}
         self.reads: dict[Value, Operation] = {}  # the variable that each merged read is of
         self.arrivals: list[dict[Operation, Tensor]] = [{} for _ in self.devices]
         self.counts: dict[Symbol, Tensor] = {}  # row counts that are known without a shape
@@ -188,6 +190,8 @@ class Values:
         return self._once((source.name, layout), device, make)[tower]
 
     def _copy(self, value: Value, tower: int) -> Tensor:
+        if value in self.repeated:
+            return self.repeated[value][tower]
         tensor, node, device = self.whole(value), value.node, self.devices[tower]
         if value in self.reads:
             return self.cached(("arrivals", value), lambda: self._send(self.reads[value], tensor))[

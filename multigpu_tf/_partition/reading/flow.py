@@ -5,7 +5,8 @@ from __future__ import annotations
 import collections
 from typing import Any, Hashable, Iterable, Sequence
 
-from multigpu_tf._graph import walk
+from multigpu_tf._graph import compat, walk
+from multigpu_tf._partition import nodes
 from multigpu_tf._partition.nodes import Node
 
 _HARMLESS = ("Read", "ResourceGather", "Stack", "TensorArray", "Var", "LookupTableFind")
@@ -25,7 +26,7 @@ class Flow:
             return self._effect_bits.setdefault(node, 1 << len(self._effect_bits))
         return 0
 
-    def trace(self, roots: Iterable[Node]) -> list[Node]:
+    def trace(self, roots: Sequence[Node]) -> list[Node]:
         """The unsettled nodes that ``roots`` need, each after its inputs. Loops stay together."""
         found: dict[Node, list[Any]] = {}
         pending = list(roots)
@@ -51,6 +52,13 @@ class Flow:
             elif node.is_loop_variable:
                 needs[node].append(("start", node.frame))
         ordered = [each for each in _sorted(needs) if isinstance(each, Node)]
+        if len(ordered) < len(found):
+            cyclic = _on_cycles(needs)
+            if not _drop_late_waits(cyclic, found):
+                raise ValueError(
+                    f"the graph has a cycle that is no loop, at {cyclic[0].describe()}"
+                )
+            return self.trace(roots)
         effects: dict[tuple[str, ...], int] = collections.defaultdict(int)
         for node in ordered:
             self._mark(node, effects)
@@ -100,7 +108,7 @@ def _find_frame(node: Node) -> None:
 
 
 def _sorted(needs: dict[Any, list[Any]]) -> list[Any]:
-    """The keys, each after those that it needs."""
+    """The keys, each after those that it needs. What comes after a cycle is left out."""
     waiting = {key: {each for each in before if each in needs} for key, before in needs.items()}
     users: dict[Any, list[Any]] = {key: [] for key in needs}
     for key, before in waiting.items():
@@ -112,10 +120,44 @@ def _sorted(needs: dict[Any, list[Any]]) -> list[Any]:
             waiting[user].remove(key)
             if not waiting[user]:
                 ordered.append(user)
-    stuck = [key for key, before in waiting.items() if before and isinstance(key, Node)]
-    if stuck:
-        raise ValueError(f"the graph has a cycle that is no loop, before {stuck[0].describe()}")
     return ordered
+
+
+def _on_cycles(needs: dict[Any, list[Any]]) -> list[Node]:
+    users: dict[Any, list[Any]] = {key: [] for key in needs}
+    for key, before in needs.items():
+        for each in filter(users.__contains__, before):
+            users[each].append(key)
+    free = {*_sorted(needs), *_sorted(users)}
+    return [key for key in needs if key not in free and isinstance(key, Node)]
+
+
+def _drop_late_waits(cyclic: Sequence[Node], everything: Iterable[Node]) -> bool:
+    """Stops loops from waiting for their own results, and returns whether any did.
+
+    ``tf.gradients`` adds a counter to each v1 loop. Under ``control_dependencies(update_ops)``, that
+    counter waits for the updates, although they follow the loop.
+    """
+    late, has_dropped = set(cyclic), False
+    entries = [node for node in everything if node.kind == "Enter" and not node.attr("is_constant")]
+    entries.sort(key=lambda node: compat.op_number(node.origin), reverse=True)
+    oldest = {node.outputs[0].frame: node.inputs[0] for node in entries}
+    starts = {node.inputs[0].node: oldest[node.outputs[0].frame] for node in entries}
+    for node in cyclic:
+        dropped = {each for each in node.controls if each in late and _is_from_outside(each)}
+        start, instead = starts.get(node), []
+        if node.type == "Const" and not node.frame and start and start.node is not node:
+            dropped = {each for each in node.controls if each in late and each.op is not None}
+            # The counter must still be skipped whenever its loop is.
+            instead = [nodes.plumbing("Identity", [start], node.origin, start)]
+        if dropped:
+            node.controls = [each for each in node.controls if each not in dropped] + instead
+            node.op, has_dropped = None, True
+    return has_dropped
+
+
+def _is_from_outside(node: Node) -> bool:
+    return node.kind == "Identity" and node.inputs[0].node.attr("is_constant") is True
 
 
 def link_users(ordered: Sequence[Node]) -> None:

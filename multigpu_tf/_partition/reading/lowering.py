@@ -107,6 +107,9 @@ class _Scope:
 
     def _call(self, op: Operation) -> _Call | None:
         kind = _CALLS.get(op.type)
+        # A call by name does not say which of its side effects must run, so it stays in one piece.
+        if compat.is_function(self.lowering.graph, op.type) and not compat.is_stateful(op):
+            kind = _Call
         if kind is None or self._is_given(op):
             return None
         if op.name not in self._calls:
@@ -178,7 +181,7 @@ class _Call:
         return self._finished(0)
 
     def _function(self, part: int) -> str:
-        return self._op.get_attr("f").name
+        return self._op.get_attr("f").name if self._op.type in _CALLS else self._op.type
 
     def _tensors(self) -> list[Tensor]:
         return list(self._op.inputs)

@@ -40,7 +40,7 @@ class Reads:
                     bits = -1 if node.frame else self._flow.effect_of(node)
                     self._writes[variable] = self._writes.get(variable, 0) | bits
         for node in ordered:
-            node.inputs = list(map(self.resolve, node.inputs))
+            node.inputs = [self._current(self.resolve(value), node) for value in node.inputs]
             if node.type == "ReadVariableOp":
                 self._merge(node, trained)
             elif node.type == "Identity" and not node.controls:
@@ -51,6 +51,31 @@ class Reads:
                     self._instead[node.outputs[0]] = node.inputs[0]
         for node in ordered:
             node.inputs = list(map(self.resolve, node.inputs))
+
+    def _current(self, value: Value, user: Node) -> Value:
+        """``value``, read again if it is a reference variable's and ``user`` follows a write.
+
+        On one device such a value shares the variable's memory, so it shows the write.
+        """
+        if value.is_handle or not user.effects or user.frame or user.kind in ("Merge", "Switch"):
+            return value
+        source = nodes.source_of(value)
+        if source.type not in ("Variable", "VariableV2"):
+            return value
+        writes = self._writes.get(source.op, 0)
+        if value.node.effects & writes:
+            return value
+        waits = [each for each in user.controls if each.effects & writes]
+        waits += [
+            nodes.plumbing("Identity", [each], user.origin, each)
+            for each in user.inputs
+            if each.node.effects & writes and each.dtype != tf.resource
+        ]
+        if not waits:
+            return value
+        if value.scope:
+            waits.append(nodes.plumbing("Identity", [value], user.origin, value))
+        return nodes.plumbing("Identity", source.outputs, user.origin, value, waits).outputs[0]
 
     def _merge(self, read: Node, trained: Container[Operation]) -> None:
         source, value = nodes.source_of(read.inputs[0]), read.outputs[0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Hashable
 
+from multigpu_tf._graph.compat import tf
 from multigpu_tf._partition import sizes
 from multigpu_tf._partition.nodes import Node, Plan, Value
 from multigpu_tf._partition.rows import Rows
@@ -138,12 +139,10 @@ def _reorder(node: Node, rows: Rows) -> Signature | None:
     rank, named = node.inputs[0].rank, node.inputs[-1].integers
     if not rank or named is None:
         return None
-    return Signature(
-        [axes(rank)],
-        [axes(rank)],
-        mixed=[axis % rank for axis in named],
-        needs_a_row=node.type == "Roll",
-    )
+    # TensorFlow 1 divides by zero when it reverses an empty tensor, which ends the process.
+    needs_a_row = node.type == "Roll" or tf.__version__.startswith("1.")
+    mixed = [axis % rank for axis in named]
+    return Signature([axes(rank)], [axes(rank)], mixed=mixed, needs_a_row=needs_a_row)
 
 
 @RULES.rule("ReverseSequence")
