@@ -10,6 +10,7 @@ from multigpu_tf._graph.compat import Operation, Tensor, Variable, tf
 from multigpu_tf._partition import sizes
 from multigpu_tf._partition.analysis import Analysis
 from multigpu_tf._partition.building.builder import Builder
+from multigpu_tf._partition.building.homes import move_to_host
 from multigpu_tf._partition.building.values import Values
 from multigpu_tf._partition.feeding import FeedCheck
 from multigpu_tf._partition.nodes import Node, Value
@@ -137,5 +138,6 @@ class Partition:
         before = compat.op_count(graph)
         with graph.as_default(), compat.outside_scopes(graph):
             yield
+            move_to_host(compat.ops_since(graph, before))
             frames.enter_outer_inputs(compat.ops_since(graph, before))
         self.ops += compat.ops_since(graph, before)

@@ -243,6 +243,9 @@ GATHERED = {
     ],
     "integer mean": lambda x, ids: v1.reduce_mean(ids, 0),
     "mask": lambda x, ids: v1.matmul(v1.boolean_mask(x, ids > 1), w(6, 2)),
+    "batch norm of gathered rows": lambda x, ids: v1.cond(
+        v1.reduce_sum(x) < 1e9, lambda: batch_norm(v1.cumsum(x), True)[0], lambda: image(x)
+    ),
     "unique": lambda x, ids: v1.unique(ids[:, 0]),
     "sort": lambda x, ids: v1.sort(x, 0),
     "squeeze all": lambda x, ids: v1.squeeze(x[:, :1]),

@@ -17,8 +17,9 @@ def parallel(fetches, inputs, towers=3):
         return mg.parallelize(fetches, inputs, devices(towers))
 
 
-def session(towers=3):
+def session(towers=3, is_soft=True):
     config = mg.session_config(devices(towers))
+    config.allow_soft_placement = is_soft
     config.operation_timeout_in_ms = 120_000
     sess = v1.Session(config=config)
     sess.run([v1.global_variables_initializer(), v1.local_variables_initializer()])
@@ -46,7 +47,7 @@ def assert_same(fetches, inputs, feeds, towers=3, tolerance=None):
     spread = parallel(fetches, inputs, towers)
     variables = v1.global_variables() + v1.local_variables()
     resets = [variable.initializer for variable in variables]
-    with session(towers) as sess:
+    with session(towers, is_soft=False) as sess:  # as a program's own plain session is
         first, results = sess.run(variables), []
         for each in (fetches, spread):
             sess.run(resets, {reset.inputs[1]: value for reset, value in zip(resets, first)})

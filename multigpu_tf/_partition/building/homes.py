@@ -6,7 +6,7 @@ import collections
 from typing import Hashable, Mapping, Sequence
 
 from multigpu_tf._devices import names as device_names
-from multigpu_tf._graph import compat
+from multigpu_tf._graph import compat, edits
 from multigpu_tf._graph.compat import Operation, tf
 from multigpu_tf._partition import nodes, sizes
 from multigpu_tf._partition.nodes import Node, Value
@@ -22,9 +22,7 @@ class Homes:
     def __init__(
         self, ordered: Sequence[Node], devices: Sequence[str], gradients: Mapping[Value, Operation]
     ) -> None:
-        self._devices, self._host = devices, device_names.host_of(devices[0])
-        self._kernels: dict[Hashable, bool] = {}
-        self._has_gpus = device_names.is_gpu(devices[0]) and compat.device_count("GPU") > 0
+        self._devices = devices
         links: dict[Hashable, list[Hashable]] = collections.defaultdict(list)
 
         def link(first: Hashable, second: Hashable) -> None:
@@ -63,7 +61,7 @@ class Homes:
         if variable is not None and not node.inputs[0].node.plan.on_towers:
             return variable.device or ("" if node.inputs[0].is_handle else self._devices[0])
         if tower is not None:
-            return self._if_able(node, self._devices[tower])
+            return self._devices[tower]
         for value in node.inputs if not node.plan.on_towers else ():
             if value.is_handle:  # TensorFlow puts the op with what the handle refers to
                 variable = nodes.variable_of(value)
@@ -72,19 +70,24 @@ class Homes:
         if tf.DeviceSpec.from_string(asked).device_type and not node.plan.on_towers:
             if device_names.canonical(asked) != device_names.canonical(self._devices[0]):
                 return asked
-        return self._if_able(node, self.of(node))
+        return self.of(node)
 
     def of(self, member: Node | Value) -> str:
         return (member in self.owners and self.owners[member].device) or self._devices[0]
 
-    def _if_able(self, node: Node, device: str) -> str:
-        """``device``, or the host if there is no kernel for the op."""
-        if not self._has_gpus or node.type in nodes.PLUMBING:
-            return device
-        key = node.type, *(value.dtype for value in [*node.inputs, *node.outputs])
-        if key not in self._kernels:
-            self._kernels[key] = compat.has_kernel(node.type, "GPU", node.definition.attr)
-        return device if self._kernels[key] or not device_names.is_gpu(device) else self._host
+
+def move_to_host(built: Sequence[Operation]) -> None:
+    """Takes ops off GPUs that have no kernel for them, so that no soft placement is needed."""
+    kernels: dict[Hashable, bool] = {}
+    moves = {}
+    for op in built if compat.device_count("GPU") else ():
+        if op.device and device_names.is_gpu(op.device) and op.type not in nodes.PLUMBING:
+            key = op.type, *(tensor.dtype for tensor in [*op.inputs, *op.outputs])
+            if key not in kernels:
+                kernels[key] = compat.has_kernel(op.type, "GPU", op.node_def.attr)
+            if not kernels[key]:
+                moves[op] = device_names.host_of(op.device)
+    edits.move(moves, [])
 
 
 def _is_like_a_weight(value: Value) -> bool:

@@ -204,10 +204,13 @@ class Site:
             self._copy(tower, operands, attrs(tower))
         return [list(tensors) for tensors in zip(*(op.outputs for op in self.copies))]
 
-    def twin(self) -> list[Tensor]:
-        return list(
-            self._copy(None, list(map(self.whole, range(self._count_of_inputs()))), {}).outputs
-        )
+    def twin(self, replaced: Mapping[int, Tensor] = {}) -> list[Tensor]:
+        """The one copy of the node, with some inputs replaced."""
+        operands = [
+            replaced[index] if index in replaced else self.whole(index)
+            for index in range(self._count_of_inputs())
+        ]
+        return list(self._copy(None, operands, {}).outputs)
 
     def _count_of_inputs(self) -> int:
         return 1 if self.node.is_loop_variable else len(self.node.inputs)

@@ -135,8 +135,8 @@ def _on_cycles(needs: dict[Any, list[Any]]) -> list[Node]:
 def _drop_late_waits(cyclic: Sequence[Node], everything: Iterable[Node]) -> bool:
     """Stops loops from waiting for their own results, and returns whether any did.
 
-    ``tf.gradients`` adds a counter to each v1 loop. Under ``control_dependencies(update_ops)``, that
-    counter waits for the updates, although they follow the loop.
+    ``tf.gradients`` adds a counter to each v1 loop. Under ``control_dependencies(update_ops)``,
+    that counter waits for the updates, although they follow the loop.
     """
     late, has_dropped = set(cyclic), False
     entries = [node for node in everything if node.kind == "Enter" and not node.attr("is_constant")]

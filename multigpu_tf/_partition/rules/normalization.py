@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from multigpu_tf._graph.compat import Tensor, tf
 from multigpu_tf._partition.layouts import COPIES, PARTIAL, WHOLE, Layout
-from multigpu_tf._partition.nodes import Node, Plan
+from multigpu_tf._partition.nodes import Node, Plan, source_of
 from multigpu_tf._partition.rows import Rows
 from multigpu_tf._partition.rules.table import Table
 from multigpu_tf._partition.signature import whole
@@ -100,12 +100,26 @@ def _normalize(site: Site) -> list[Any]:
 def _backward(node: Node, rows: Rows) -> Plan:
     images, layout = node.inputs[1], node.inputs[1].split
     if layout is None or layout.axis == _axes(node).channels:
-        return whole(node, "its images are on one device", dims=[images.dims])
+        forward = source_of(node.inputs[3])
+        has_reserves = forward.type.startswith("FusedBatchNorm") and not forward.plan.on_towers
+        again = None if has_reserves or not node.attr("is_training", True) else _with_own_reserves
+        return whole(node, "its images are on one device", dims=[images.dims], build=again)
     takes: list[Layout] = [layout, layout, *[COPIES] * (len(node.inputs) - 2)]
     is_training = node.attr("is_training", True)
     sums = WHOLE if is_training else PARTIAL
     build = _differentiate if is_training else _differentiate_frozen
     return Plan(takes, [layout, sums, sums, WHOLE, WHOLE], build=build, dims=[images.dims])
+
+
+def _with_own_reserves(site: Site) -> list[Tensor]:
+    """Runs the forward kernel again, as only it knows what the backward one expects from it."""
+    node = site.node
+    forward = getattr(tf.raw_ops, node.type.replace("Grad", ""))
+    with site.once():
+        images, scale = site.whole(1), site.whole(2)
+        options = {"epsilon": node.attr("epsilon"), "data_format": node.attr("data_format", "NHWC")}
+        results = forward(x=images, scale=scale, offset=scale, mean=[], variance=[], **options)
+    return site.twin(dict(enumerate(results[3:], 3)))
 
 
 def _sums(site: Site, centered: list[Tensor]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
