@@ -194,6 +194,7 @@ ON_TOWERS = {
     ],
     "reverse": lambda x, ids: [
         v1.reverse(x, [1]),
+        v1.reverse(v1.transpose(f32(x), [1, 0, 2]), [0]),
         v1.roll(x, 1, 2),
         v1.reverse_sequence(x, ids[:, 0], seq_axis=1, batch_axis=0),
     ],
@@ -242,6 +243,9 @@ GATHERED = {
     ],
     "integer mean": lambda x, ids: v1.reduce_mean(ids, 0),
     "mask": lambda x, ids: v1.matmul(v1.boolean_mask(x, ids > 1), w(6, 2)),
+    "batch norm of gathered rows": lambda x, ids: v1.cond(
+        v1.reduce_sum(x) < 1e9, lambda: batch_norm(v1.cumsum(x), True)[0], lambda: image(x)
+    ),
     "unique": lambda x, ids: v1.unique(ids[:, 0]),
     "sort": lambda x, ids: v1.sort(x, 0),
     "squeeze all": lambda x, ids: v1.squeeze(x[:, :1]),

@@ -17,12 +17,13 @@ def parallel(fetches, inputs, towers=3):
         return mg.parallelize(fetches, inputs, devices(towers))
 
 
-def session(towers=3):
+def session(towers=3, is_soft=True):
     config = mg.session_config(devices(towers))
+    config.allow_soft_placement = is_soft
     config.operation_timeout_in_ms = 120_000
     sess = v1.Session(config=config)
     sess.run([v1.global_variables_initializer(), v1.local_variables_initializer()])
-    sess.run(v1.tables_initializer())
+    sess.run(v1.get_collection(v1.GraphKeys.TABLE_INITIALIZERS))
     return sess
 
 
@@ -45,11 +46,11 @@ def assert_same(fetches, inputs, feeds, towers=3, tolerance=None):
     """Compares every fetch, and all variables afterwards, over one step for each feed."""
     spread = parallel(fetches, inputs, towers)
     variables = v1.global_variables() + v1.local_variables()
-    with session(towers) as sess:
+    resets = [variable.initializer for variable in variables]
+    with session(towers, is_soft=False) as sess:  # as a program's own plain session is
         first, results = sess.run(variables), []
         for each in (fetches, spread):
-            for variable, value in zip(variables, first):
-                sess.run(variable.initializer, {variable.initializer.inputs[1]: value})
+            sess.run(resets, {reset.inputs[1]: value for reset, value in zip(resets, first)})
             results.append([[sess.run(each, feed) for feed in feeds], sess.run(variables)])
     (expected, weights), (got, spread_weights) = results
     assert_close(got, expected, tolerance, "fetch")
