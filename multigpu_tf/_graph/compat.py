@@ -20,6 +20,7 @@ from tensorflow.python.framework import function_def_to_graph as _function_impor
 from tensorflow.python.framework import kernels as _kernels
 from tensorflow.python.framework import random_seed as _random_seed
 from tensorflow.python.ops import control_flow_ops as _control_flow
+from tensorflow.python.ops import control_flow_util as _control_flow_util
 from tensorflow.python.ops import data_flow_ops as _data_flow
 from tensorflow.python.ops import resource_variable_ops as _resource_variables
 from tensorflow.python.ops import template as _template
@@ -89,6 +90,17 @@ def is_resource_variable(variable: Variable) -> bool:
 
 def is_partitioned(variable: Any) -> bool:
     return isinstance(variable, _variables.PartitionedVariable)
+
+
+def set_initializer(variable: Variable, assignment: Operation) -> None:
+    """Only a ``global_variables_initializer`` that is built afterwards runs it."""
+    variable._initializer_op = assignment
+
+
+def notes(graph: Graph, topic: str) -> dict[Any, Any]:
+    """A dict that lives as long as the graph. Unlike a weak dict's values, it may refer to it."""
+    graph.multigpu_notes = getattr(graph, "multigpu_notes", {})
+    return graph.multigpu_notes.setdefault(topic, {})
 
 
 def inside_template() -> bool:
@@ -305,6 +317,19 @@ def set_control_context(graph: Graph, context: Any) -> None:
     graph._set_control_flow_context(context)
 
 
+@contextlib.contextmanager
+def branches_keep_effects() -> Iterator[None]:
+    """Makes ``tf.cond`` one op, whose branches run all their assignments, as in a function."""
+    graph, was_v2 = tf.get_default_graph(), _control_flow_util.ENABLE_CONTROL_FLOW_V2
+    before, graph._add_control_dependencies = graph._add_control_dependencies, True
+    _control_flow_util.ENABLE_CONTROL_FLOW_V2 = True
+    try:
+        yield
+    finally:
+        graph._add_control_dependencies = before
+        _control_flow_util.ENABLE_CONTROL_FLOW_V2 = was_v2
+
+
 def unique_frame_name(graph: Graph, name: str) -> str:
     """A name that no loop has. It takes none from the graph, which may be finalized."""
     return f"{name}_{graph.version}_{next(_frame_numbers)}"
@@ -329,6 +354,36 @@ def switch(data: Tensor, predicate: Tensor) -> tuple[Tensor, Tensor]:
 
 def merge(branches: Sequence[Tensor]) -> Tensor:
     return _control_flow.merge(list(branches))[0]
+
+
+# Keras
+
+
+@contextlib.contextmanager
+def one_nadam_product(optimizer: Any) -> Iterator[None]:
+    """Makes Keras 2's Nadam advance its product of momenta once a step.
+
+    It tells a step's first variable by a Python counter, which stands still in a graph.
+    """
+
+    class Counter:
+        is_current = False
+
+        def __eq__(self, _: object) -> Tensor:
+            return tf.constant(self.is_current)
+
+        def __add__(self, _: int) -> Counter:
+            self.is_current = True
+            return self
+
+    before = getattr(optimizer, "_u_product_counter", None)
+    if before is not None:
+        optimizer._u_product_counter = Counter()
+    try:
+        yield
+    finally:
+        if before is not None:
+            optimizer._u_product_counter = before
 
 
 # XLA
