@@ -8,7 +8,9 @@ from typing import Any, Callable, Iterable, Mapping, Optional, Union
 import numpy as np
 
 from multigpu_tf._casts import cast_exactly
+from multigpu_tf._checks import warn
 from multigpu_tf._columns import as_array
+from multigpu_tf._graph import keras_objects
 from multigpu_tf._graph.compat import Graph, Session, Variable, is_partitioned, plain_session, tf
 
 VarList = Optional[Union[str, Iterable[Any], Callable[[], Iterable[Any]]]]
@@ -39,9 +41,27 @@ def select_variables(graph: Graph, var_list: VarList, collection: str) -> list[V
 
 
 def trainable(graph: Graph, var_list: VarList) -> list[Variable]:
+    """The variables to train. Those of frozen Keras layers are among them only if listed."""
     variables = select_variables(graph, var_list, tf.GraphKeys.TRAINABLE_VARIABLES)
+    in_keras = keras_objects.trainability(graph)
+    if var_list is None or isinstance(var_list, str):
+        # Keras 2 leaves a layer that was built frozen out of the collection, even once it thaws.
+        listed = {variable.op for variable in variables}
+        others = (
+            select_variables(graph, var_list, tf.GraphKeys.GLOBAL_VARIABLES) if in_keras else []
+        )
+        variables = [v for v in variables if in_keras.get(v.op, True)]
+        variables += [
+            v for v in others if in_keras.get(v.op) and not (v.trainable or v.op in listed)
+        ]
+    frozen = [variable.op.name for variable in variables if not in_keras.get(variable.op, True)]
+    if frozen:
+        warn(
+            f"var_list names {frozen}, so they are trained, though Keras has them frozen. To leave "
+            "them out, pass the model's trainable_weights."
+        )
     if not variables:
-        raise ValueError("there is no variable to train: var_list is empty")
+        raise ValueError("there is no variable to train: var_list is empty, or all are frozen")
     return variables
 
 
