@@ -28,6 +28,7 @@ class Options(NamedTuple):
     accumulate: int = 1
     loss_scale: float | str | None = None
     precision: str = "float32"
+    clip_jointly: bool = False
 
 
 class Pending(NamedTuple):
@@ -46,13 +47,16 @@ class Application:
     ) -> None:
         """``written`` holds the variables that the model itself changes in a step."""
         step = options.global_step
+        norms = [each.half_square for each in pending]
+        if options.clip_jointly:
+            norms = [clipping.add_scalars(norms)] * len(norms)
         self._stages = [
             Stage(
                 functools.partial(
-                    _apply, each, options.clip_norm, step if each is pending[-1] else None
+                    _apply, each, norm, options.clip_norm, step if each is pending[-1] else None
                 )
             )
-            for each in pending
+            for each, norm in zip(pending, norms)
         ]
         # These are copied before they are ordered, as the copies run on other steps.
         self._retreats = [
@@ -92,8 +96,10 @@ class Application:
         return record
 
 
-def _apply(pending: Pending, clip_norm: float | None, step: Variable | None) -> Operation:
-    objective, gradients, half_square = pending
+def _apply(
+    pending: Pending, half_square: Tensor, clip_norm: float | None, step: Variable | None
+) -> Operation:
+    objective, gradients, _ = pending
     if clip_norm is not None:
         gradients = clipping.clip(gradients, half_square, clip_norm)
     pairs = [pair for pair in zip(gradients, objective.variables) if pair[0] is not None]

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from typing import Any, Callable, Iterable, Sequence
 
-from multigpu_tf._graph import compat, edits, frames, rewrites, walk
-from multigpu_tf._graph.compat import Operation, Tensor, Variable, tf
+from multigpu_tf._graph import compat, edits, frames, ordering, rewrites, walk
+from multigpu_tf._graph.compat import Operation, Tensor, tf
 
 
 class Fork:
@@ -33,18 +33,11 @@ class Stage:
     """What one call of ``build`` adds to a step, less the variables that it makes on the way."""
 
     def __init__(self, build: Callable[[], Any]) -> None:
-        made: list[Variable] = []
-
-        def note(create: Callable[..., Variable], **kwargs: Any) -> Variable:
-            made.append(create(**kwargs))
-            return made[-1]
-
-        with walk.recording_ops() as built, tf.variable_creator_scope(note):
+        with ordering.recording_work() as built:
             returned = build()
             self.result: Operation | None = None if returned is None else tf.group(returned)
         rewrites.skip_second_unique(built)
         new = {op for op in built if not walk.is_state(op) and op.type != "Placeholder"}
-        new -= walk.ancestors([op for v in made for op in walk.own_ops(v)], new.__contains__)
         self.ops = walk.ancestors(filter(None, [self.result]), new.__contains__)
         edits.merge_reads(sorted(self.ops, key=compat.op_number))
         self.written = walk.written_by_any(self.ops)

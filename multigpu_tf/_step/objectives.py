@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import abc
+import inspect
 from typing import Any, NamedTuple, Sequence
 
 from multigpu_tf._devices.weights import VarList, trainable
+from multigpu_tf._graph import keras_objects, ordering, walk
 from multigpu_tf._graph.compat import Operation, Variable, tf
+from multigpu_tf._keras import optimizers as keras_optimizers
+from multigpu_tf._keras.optimizers import Pairs
 from multigpu_tf._towers.model import Replicas
-from multigpu_tf._variables.slices import Gradient
 
 
 class Optimizer(abc.ABC):
@@ -18,9 +21,18 @@ class Optimizer(abc.ABC):
         self.given = given
         self.differentiator: Any = None  # has the `compute_gradients` to use, if not TensorFlow's
 
-    @abc.abstractmethod
-    def apply(self, pairs: list[tuple[Gradient, Variable]], step: Variable | None) -> Operation:
+    def apply(self, pairs: Pairs, step: Variable | None) -> Operation:
         """Builds the update. It is called once, and need not advance ``step``."""
+        train_ops = tf.get_collection(tf.GraphKeys.TRAIN_OP)
+        update = self._update(pairs, step)
+        # Only `fit` can run this op, so others should not find it in the collection.
+        tf.get_collection_ref(tf.GraphKeys.TRAIN_OP)[:] = train_ops
+        if keras_objects.is_keras_3(self.given):
+            return update
+        return keras_optimizers.constrained(update, [variable for _, variable in pairs])
+
+    @abc.abstractmethod
+    def _update(self, pairs: Pairs, step: Variable | None) -> Operation: ...
 
 
 class _V1Optimizer(Optimizer):
@@ -28,19 +40,70 @@ class _V1Optimizer(Optimizer):
         super().__init__(given)
         self.differentiator = given
 
-    def apply(self, pairs: list[tuple[Gradient, Variable]], step: Variable | None) -> Operation:
-        train_ops = tf.get_collection(tf.GraphKeys.TRAIN_OP)
-        update = self.given.apply_gradients(pairs, global_step=step)
-        # Only `fit` can run this op, so others should not find it in the collection.
-        tf.get_collection_ref(tf.GraphKeys.TRAIN_OP)[:] = train_ops
+    def _update(self, pairs: Pairs, step: Variable | None) -> Operation:
+        return self.given.apply_gradients(pairs, global_step=step)
+
+
+class _KerasOptimizer(Optimizer):
+    def __init__(self, given: Any) -> None:
+        super().__init__(given)
+        keras_optimizers.check(given)
+
+    def _update(self, pairs: Pairs, step: Variable | None) -> Operation:
+        return keras_optimizers.update(self.given, _tied(pairs))
+
+
+class _Function(Optimizer):
+    def _update(self, pairs: Pairs, step: Variable | None) -> Operation:
+        with ordering.recording_work() as built:
+            returned = tf.nest.flatten(self.given(_tied(pairs)))
+        update = tf.group([each for each in returned if _can_run(each)])
+        run, own = walk.ancestors([update]), set(built)
+        # An assignment from a placeholder is for its maker to run.
+        idle = [op for op in own - run if all(t.op.type != "Placeholder" for t in op.inputs)]
+        dropped = sorted(variable.name for variable in walk.written_by_any(idle))
+        if dropped:
+            raise ValueError(
+                f"the optimizer function builds assignments to {dropped} that its result does not "
+                "run. Return them all, in a list or a tf.group. Pass a Keras optimizer as it is"
+            )
+        if not all(map(_can_run, returned)) or not walk.written_by_any(run & own):
+            raise ValueError(
+                "the optimizer function must build an op that changes the variables, and return "
+                f"it, but it returned {returned}"
+            )
         return update
 
 
+def _tied(pairs: Pairs) -> Pairs:
+    """Joins all uses of a dense gradient, its norm too, so that they follow its variable."""
+    return [(tf.identity(g) if isinstance(g, tf.Tensor) else g, v) for g, v in pairs]
+
+
+def _can_run(value: Any) -> bool:
+    return isinstance(getattr(value, "op", value), tf.Operation)
+
+
+def _takes_one_argument(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
 def _adapted(given: Any) -> Optimizer:
-    is_keras = "keras" in type(given).__module__
-    if is_keras or isinstance(given, type) or not hasattr(given, "compute_gradients"):
-        raise TypeError(f"optimizer must be like tf.compat.v1.train.AdamOptimizer(), got {given!r}")
-    return _V1Optimizer(given)
+    if keras_optimizers.is_optimizer(given):
+        return _KerasOptimizer(given)
+    if not isinstance(given, type):
+        if hasattr(given, "compute_gradients"):
+            return _V1Optimizer(given)
+        if _takes_one_argument(given):
+            return _Function(given)
+    raise TypeError(
+        "optimizer must be like tf.compat.v1.train.AdamOptimizer() or keras.optimizers.Adam(), or "
+        f"a function from (gradient, variable) pairs to an op, got {given!r}"
+    )
 
 
 class Objective(NamedTuple):

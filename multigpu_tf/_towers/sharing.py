@@ -116,22 +116,27 @@ def warn_of_unshared_inputs(tower: Tower, earlier: set[Operation]) -> None:
 
 
 def warn_of_stray_writes(towers: Sequence[Tower], outputs: Mapping[str, Merged]) -> None:
-    """Warns of assignments that would run never, or once per tower."""
+    """Warns of assignments that would run never, or once per tower, and of unused Keras losses."""
 
     def names(ops: Iterable[Operation]) -> list[str]:
         return sorted(variable.name for variable in walk.written_by_any(ops))
 
     first = towers[0]
+    if first.penalties and not _needed(first, outputs).issuperset(t.op for t in first.penalties):
+        warn(
+            "No output includes the Keras model's regularizers and added losses, so training "
+            "ignores them. Add tf.compat.v1.losses.get_regularization_loss() to the loss."
+        )
     if not names(first.ops):
         return
     # An assignment from a placeholder is for its maker to run, as Keras does to load weights.
     built = {op for op in first.ops if all(t.op.type != "Placeholder" for t in op.inputs)}
-    never = names(built - _needed(first, outputs, *_ops(first.updates)))
+    never = names(built - set(first.withheld) - _needed(first, outputs, *_ops(first.updates)))
     if never:
         warn(
             f"The tower function builds assignments to {never} that nothing runs, so these "
-            "variables never change. Add the assignments to UPDATE_OPS. Keras 3 layers offer no "
-            "way to: for batch normalization use multigpu_tf.sync_batch_norm or tf-keras."
+            "variables never change. Add the assignments to UPDATE_OPS. For a Keras layer or "
+            "model, multigpu_tf.keras_call does that."
         )
     repeated = names(_needed(towers[1], outputs)) if len(towers) > 1 else []
     if repeated:

@@ -1,0 +1,1 @@
+"""Keras models and optimizers in a session. Keras itself is never imported."""
