@@ -29,6 +29,7 @@ if _typing.TYPE_CHECKING:
     from multigpu_tf._devices.config import placement, session_config
     from multigpu_tf._devices.weights import get_weights, set_weights
     from multigpu_tf._feeds.feed import ResidentFeed, StagedFeed
+    from multigpu_tf._keras.call import keras_call
     from multigpu_tf._merging.outputs import First, Max, Mean, Min, Sum
     from multigpu_tf._partition.parallelize import parallelize, plan
     from multigpu_tf._partition.report import Plan
@@ -58,6 +59,7 @@ __all__ = [
     "flatten",
     "get_weights",
     "is_training",
+    "keras_call",
     "make_divisible_by",
     "parallelize",
     "placement",
@@ -88,6 +90,7 @@ _HOMES = {
     "check_towers": "_towers.check",
     "get_weights": "_devices.weights",
     "is_training": "_towers.context",
+    "keras_call": "_keras.call",
     "parallelize": "_partition.parallelize",
     "placement": "_devices.config",
     "plan": "_partition.parallelize",

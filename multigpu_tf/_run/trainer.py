@@ -52,7 +52,8 @@ class Trainer:
     Args:
         tower_fn: as for ``Towers``. It is called for training, and may be again for evaluation,
             with an unknown number of rows.
-        optimizer: a v1 optimizer for ``"loss"``, or a list of ``(loss, optimizer, var_list)``.
+        optimizer: for ``"loss"``, a v1 or Keras optimizer, or a function from a list of
+            ``(gradient, variable)`` to an op. Or a list of ``(loss, optimizer, var_list)``.
             All gradients are computed before any is applied. ``apply_gradients`` is called once.
         example: any batch. Only its columns, row shapes and dtypes count.
         batch_size: the rows of one batch, over all towers and ranks.
@@ -77,6 +78,7 @@ class Trainer:
             float32 variables. ``"float16"`` brings ``loss_scale="dynamic"`` unless one is given.
         whole_batch: as for ``Towers``. With True, ``tower_fn`` is called again only if it asked
             ``is_training()``, and that call receives the first one's variables.
+        clip_jointly: whether ``clip_norm`` limits the norm of all optimizers' gradients together.
 
     Attributes:
         towers: a ``Towers`` of the model in training mode, outside any loop.
@@ -105,12 +107,15 @@ class Trainer:
         group: Member | None = None,
         precision: str | None = None,
         whole_batch: bool | None = None,
+        clip_jointly: bool = False,
     ) -> None:
         compat.require_graph_mode("Trainer")
         if after_update is not None and not callable(after_update):
             raise TypeError("after_update must be a function that builds an op, not the op itself")
         if global_step is not None and not hasattr(global_step, "assign_add"):
             raise TypeError(f"global_step must be a variable, got {global_step!r}")
+        if clip_jointly and clip_norm is None:
+            raise ValueError("clip_jointly needs a clip_norm")
         options = Options(
             one_of("method", method, METHODS),
             global_step,
@@ -121,6 +126,7 @@ class Trainer:
                 "dynamic" if loss_scale is None and precision == "float16" else loss_scale
             ),
             one_of("precision", "float32" if precision is None else precision, PRECISIONS),
+            bool(clip_jointly),
         )
         peers = peers_of(group)
         variables = spread.choose(resolve(peers.devices(devices)), variable_device)

@@ -32,6 +32,9 @@ class Tower(Portion):
         self.updates: list[Any] = []
         self.sums: list[Tensor] = []  # stand-ins for sums over all towers
         self.get_variable: Any = None
+        self.rank = 0
+        self.penalties: list[Tensor] = []  # the losses of its Keras layers
+        self.withheld: list[Operation] = []  # assignments that are meant not to run
 
 
 def current() -> Tower | None:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 from typing import Any, Callable, Dict, Iterator, Mapping, NamedTuple
 
-from multigpu_tf._graph import compat, edits, walk
+from multigpu_tf._graph import compat, edits, keras_objects, walk
 from multigpu_tf._graph.compat import Operation, Tensor, Variable, tf
 from multigpu_tf._graph.copying import Copy
 from multigpu_tf._towers import context, sharing, view
@@ -59,6 +59,7 @@ class Replicator:
 
     def call(self, tower: Tower, shard: Mapping[str, Tensor], rank: int) -> None:
         seed_shift = (self.calls + 4096 * rank) * _SEED_STRIDE
+        tower.rank = rank
         with tf.device(tower.device), compat.steady_op_seeds(self._graph, self.calls == 0):
             if self.calls == 0:
                 self._first_call(tower, shard, seed_shift)
@@ -88,8 +89,8 @@ class Replicator:
             name = next(op.name for op in borrowed if self._anchors & walk.ancestors([op]))
             raise ValueError(
                 f"the tower function uses {name!r}, which an earlier call computed from its own "
-                "rows. Keep no tensor between calls; from a Keras layer's `losses` or `updates`, "
-                "take only those that this call added."
+                "rows. Keep no tensor between calls. A Keras layer keeps its `losses` and "
+                "`updates`: call it with keras_call, which takes only the new ones."
             )
         self._anchors.update(column.op for column in tower.columns.values())
 
@@ -132,6 +133,7 @@ class Replicator:
         # Initial values come from the user's own seed, so that they are the same on every rank.
         with _graph_seed(self._graph, self._graph_seed), self._variables.creating():
             variable = create(**kwargs)
+        keras_objects.keep_makers(self._graph)
         keys = [
             key
             for key in self._graph.get_all_collection_keys()

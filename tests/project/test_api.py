@@ -43,13 +43,14 @@ SIGNATURES = {
     "Plan": None,
     "tower_index": "",
     "is_training": "",
+    "keras_call": "model, *args, **kwargs",
     "batch_mean": "x, axis=0",
     "sync_batch_norm": "x, *, name, momentum=0.99, epsilon=0.001, training=None",
     "check_towers": "tower_fn, batch, devices, *, dtypes=None, tolerance=None, whole_batch=None",
     "Trainer": "tower_fn, optimizer, example, batch_size, devices=None, *, feed='auto', "
     "method='auto', jit=False, dtypes=None, variable_device=None, var_list=None, "
     "global_step=None, after_update=None, clip_norm=None, accumulate=1, loss_scale=None, "
-    "skip_nonfinite=False, group=None, precision=None, whole_batch=None",
+    "skip_nonfinite=False, group=None, precision=None, whole_batch=None, clip_jointly=False",
     "Trainer.fit": "self, sess, data, epochs=1, *, shuffle=True, seed=None, feed_dict=None, "
     "max_steps=None, on_epoch=None, validation=None, checkpoint_dir=None, checkpoint_every=None, "
     "resume=False, saver=None, log_dir=None, timeline=None, progress=None, read_ahead=None",

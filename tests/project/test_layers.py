@@ -18,6 +18,7 @@ LAYERS = [
     {"_feeds"},
     {"_partition"},
     {"_towers"},
+    {"_keras"},
     {"_step"},
     {"_run"},
     {"distributed"},
