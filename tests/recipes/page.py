@@ -29,15 +29,10 @@ def edited(code, old, new):
 
 
 def recipe(title):
-    """A section's block, with the changes that its text asks for on this TensorFlow."""
+    """A section's block, if this TensorFlow can run it."""
     code = RECIPES[title]
-    if title == "Keras 3" and not KERAS_3:
-        pytest.skip("this TensorFlow has Keras 2")
-    if KERAS_3 and re.search("tf_keras|v1.layers", code):
-        if importlib.util.find_spec("tf_keras") is None:
-            pytest.skip("needs tf-keras")
-    else:
-        code = code.replace("import tf_keras as keras", "keras = tf.keras")
+    if KERAS_3 and "v1.layers" in code and importlib.util.find_spec("tf_keras") is None:
+        pytest.skip("needs tf-keras")
     return code
 
 
