@@ -54,7 +54,8 @@ class Trainer:
     Args:
         tower_fn: as for ``Towers``. It is called for training, and may be again for evaluation,
             with an unknown number of rows.
-        optimizer: a v1 optimizer for ``"loss"``, or a list of ``(loss, optimizer, var_list)``.
+        optimizer: for ``"loss"``, a v1 or Keras optimizer, or a function from a list of
+            ``(gradient, variable)`` to an op. Or a list of ``(loss, optimizer, var_list)``.
             All gradients are computed before any is applied. ``apply_gradients`` is called once.
         example: any batch, which may nest and may hold specs; or a ``tf.data.Dataset`` of batches.
             Only its columns, row shapes and dtypes count.
@@ -82,6 +83,7 @@ class Trainer:
             ``is_training()``, and that call receives the first one's variables.
         carry: by name, one row's first state. Each batch gains that column, which holds the last
             batch's output of that name, as in truncated backpropagation through time.
+        clip_jointly: whether ``clip_norm`` limits the norm of all optimizers' gradients together.
 
     Attributes:
         towers: a ``Towers`` of the model in training mode, outside any loop.
@@ -111,12 +113,15 @@ class Trainer:
         precision: str | None = None,
         whole_batch: bool | None = None,
         carry: Mapping[str, Any] | None = None,
+        clip_jointly: bool = False,
     ) -> None:
         compat.require_graph_mode("Trainer")
         if after_update is not None and not callable(after_update):
             raise TypeError("after_update must be a function that builds an op, not the op itself")
         if global_step is not None and not hasattr(global_step, "assign_add"):
             raise TypeError(f"global_step must be a variable, got {global_step!r}")
+        if clip_jointly and clip_norm is None:
+            raise ValueError("clip_jointly needs a clip_norm")
         options = Options(
             one_of("method", method, METHODS),
             global_step,
@@ -127,6 +132,7 @@ class Trainer:
                 "dynamic" if loss_scale is None and precision == "float16" else loss_scale
             ),
             one_of("precision", "float32" if precision is None else precision, PRECISIONS),
+            bool(clip_jointly),
         )
         peers = peers_of(group)
         variables = spread.choose(resolve(peers.devices(devices)), variable_device)
