@@ -74,6 +74,10 @@ class Peers:
         """A function that gives every rank the global variables of rank 0."""
         return lambda sess: None
 
+    def drift_check(self, variables: Sequence[Variable]) -> Callable[[Session], None]:
+        """A function that raises on every rank if their values of ``variables`` have parted."""
+        return lambda sess: None
+
     def batch_sum(self, local: Tensor) -> Tensor:
         """The sum over ranks of a value that each goes on to use, with the exact gradient."""
         return local

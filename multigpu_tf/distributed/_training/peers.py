@@ -12,7 +12,7 @@ from multigpu_tf._graph.compat import Session, Tensor, Variable, tf
 from multigpu_tf._merging.outputs import Merged
 from multigpu_tf._merging.peers import Peers
 from multigpu_tf._variables.slices import Partial
-from multigpu_tf.distributed._training import sums
+from multigpu_tf.distributed._training import drift, sums
 
 T = TypeVar("T")
 
@@ -71,11 +71,8 @@ class GroupPeers(Peers):
 
     def variable_copier(self) -> Callable[[Session], None]:
         # Equal fingerprints show that there is nothing to copy.
-        with tf.name_scope("mg_fingerprints"), tf.device(self._host):
-            fingerprints = {
-                variable.op.name: tf.fingerprint(tf.reshape(variable, [1, -1]))
-                for variable in tf.global_variables()
-            }
+        with tf.device(self._host):
+            fingerprints = drift.fingerprints(tf.global_variables())
 
         def copy(sess: Session) -> None:
             mine = None
@@ -86,6 +83,10 @@ class GroupPeers(Peers):
                 self._group.broadcast_variables(sess)
 
         return copy
+
+    def drift_check(self, variables: Sequence[Variable]) -> Callable[[Session], None]:
+        with tf.device(self._host):
+            return drift.DriftCheck(variables, self.rank, self.gather)
 
     def batch_sum(self, local: Tensor) -> Tensor:
         return sums.differentiable_sum(self._group.all_sum, local)
