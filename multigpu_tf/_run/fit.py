@@ -59,6 +59,7 @@ class Fit:
         self._history = History()
         self._signals = Signals(self._save_if_needed)
         self._position = self._start()
+        self._compared_at = self._position.steps
         self._ledger = Ledger(
             program, self._position, self._history, memory.pace, request.skip_nonfinite
         )
@@ -209,6 +210,9 @@ class Fit:
     def _align_ranks(self) -> None:
         """Per-tower batch norm gives each rank moving statistics of its own."""
         self._peers.copy_variables(self._plain, self._program.model_state, is_source=self._had_rows)
+        if self._position.steps != self._compared_at:
+            self._compared_at = self._position.steps
+            self._program.check_drift(self._plain)
 
     def _report(self) -> None:
         values = self._ledger.epoch_values()

@@ -17,6 +17,7 @@ class Request(NamedTuple):
     validates: bool
     skip_nonfinite: bool
     read_ahead: int | None
+    shuffle: bool
     # Any rank's holds for all.
     has_on_epoch: bool
     obstacle: str | None  # why the loop cannot be used, and the way out
@@ -43,10 +44,8 @@ class Own(NamedTuple):
 
 
 def agree(requests: Sequence[Request]) -> Request:
-    require_equal(
-        "epochs, max_steps, use of validation, skip_nonfinite or read_ahead",
-        [list(r[:5]) for r in requests],
-    )
+    names = ("epochs", "max_steps", "validation", "skip_nonfinite", "read_ahead", "shuffle")
+    require_equal("settings", [[f"{n}={value}" for n, value in zip(names, r)] for r in requests])
     return requests[0]._replace(
         has_on_epoch=any(request.has_on_epoch for request in requests),
         obstacle=next(filter(None, (request.obstacle for request in requests)), None),

@@ -240,6 +240,7 @@ class Trainer:
                 validates=validation is not None,
                 skip_nonfinite=self._skip_nonfinite,
                 read_ahead=read_ahead,
+                shuffle=own.shuffle,
                 has_on_epoch=on_epoch is not None,
                 obstacle=self._obstacle(sess, feed_dict),
                 saves=own.checkpoints is not None,

@@ -48,9 +48,9 @@ class Program:
         self.peers, self.batch_size, self.feed = peers, batch_size, feed
         share, devices = peers.share(batch_size), variables.devices
         optimizers = [type(entry.optimizer.given).__name__ for entry in entries]
-        peers.require_same(
-            "settings", [batch_size, feed, jit == "auto", *optimizers, *map(str, options[3:])]
-        )
+        settings = dict(batch_size=batch_size, feed=feed, optimizer=optimizers)
+        settings.update(zip(options._fields[3:], options[3:]), auto_jit=jit == "auto")
+        peers.require_same("settings", [f"{name}={value}" for name, value in settings.items()])
 
         # With a graph seed, an op's seed depends on the number of ops before it. Building both
         # supplies first makes the model's seeds the same for every feed.
@@ -82,6 +82,7 @@ class Program:
         with tf.name_scope("mg_evaluate"):
             self.evaluated, self.layout = self._evaluation(model)
         self.copy_leaders_variables = peers.variable_copier()
+        self.check_drift = peers.drift_check([v for o in step.objectives for v in o.variables])
 
     def _evaluation(self, model: Model) -> tuple[Mapping[str, Merged], Any]:
         """This process's outputs with ``is_training()`` False, and how they nest."""

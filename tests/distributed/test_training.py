@@ -7,7 +7,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import multigpu_tf as mg
+from multigpu_tf import distributed
 from multigpu_tf._feeds import blocks
+from multigpu_tf.distributed._training import drift
 from tests.distributed.ranks import on_ranks
 from tests.support import (
     assert_same_weights,
@@ -341,10 +343,38 @@ def test_different_models_are_an_error_on_every_rank(group, difference):
         loss = v1.reduce_mean(shard["x"]) * v1.reduce_sum(w)
         return {"loss": loss, "extra": loss} if odd == "outputs" else loss
 
-    with pytest.raises(ValueError, match="the ranks differ"):
+    named = "batch_size=6" if difference == "batch_size" else ""
+    with pytest.raises(ValueError, match=f"the ranks differ.*{named}"):
         mg.Trainer(tower, sgd(), column([1]), 6 if odd == "batch_size" else 4, group=group)
     with v1.Graph().as_default():
         check_fit(group, mlp, parts_of(4, 4))
+
+
+@on_ranks(2)
+def test_a_setting_of_fit_that_differs_is_named(group):
+    data = column(range(4))
+    trainer = mg.Trainer(linear, sgd(), data, 4, group=group)
+    with start(group) as sess:
+        for name, value in dict(shuffle=False, epochs=2, max_steps=1, read_ahead=8).items():
+            with pytest.raises(ValueError, match=rf"rank 1 has \['{name}={value}'\]"):
+                trainer.fit(sess, data, **({name: value} if group.rank else {}))
+
+
+@on_ranks(2)
+def test_weights_that_drift_apart_are_an_error_and_are_not_saved(group, tmp_path):
+    data, rate = column(range(4)), v1.placeholder(v1.float64, [])
+    trainer = mg.Trainer(linear, sgd(rate), data, 4, group=group)
+    with start(group) as sess:
+        with pytest.raises(distributed.GroupError, match=r"'w' on rank 1 .* learning rate"):
+            rates = {rate: [0.1, 0.1001][group.rank]}
+            trainer.fit(sess, data, feed_dict=rates, checkpoint_dir=tmp_path, checkpoint_every=1)
+        assert not list(tmp_path.glob("*.index"))
+
+        # A difference as small as unlike processors make is mended, and logged.
+        with mock.patch.object(drift, "_log") as log:
+            trainer.fit(sess, data, 2, feed_dict={rate: 0.1 + 1e-15 * group.rank})
+        agreed_weights(group, sess)
+        log.warning.assert_called_once()
 
 
 @on_ranks(2)
