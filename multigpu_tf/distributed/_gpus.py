@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import glob
 import numbers
+import os
 
 from multigpu_tf._checks import whole_number
 from multigpu_tf._devices import names as device_names
 from multigpu_tf._devices.names import Devices
 from multigpu_tf._graph.compat import tf
+
+_DEVICE_FILES = "/dev/nvidia[0-9]*"
 
 
 def gpus_wanted(devices: Devices) -> int | None:
@@ -18,6 +22,16 @@ def gpus_wanted(devices: Devices) -> int | None:
         return whole_number("devices", devices)
     specs = map(device_names.parse, device_names.resolve(devices))
     return max((spec.device_index + 1 for spec in specs if spec.device_type == "GPU"), default=0)
+
+
+def view() -> list[str | None]:
+    """Equal for two processes of one host if they see the same GPUs.
+
+    ``CUDA_VISIBLE_DEVICES`` alone cannot tell: a control group or a container hides GPUs, and the
+    rest are numbered from 0. The device files and SLURM's own list keep the host's numbers.
+    """
+    files = [path for path in sorted(glob.glob(_DEVICE_FILES)) if os.access(path, os.R_OK)]
+    return [os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("SLURM_STEP_GPUS"), *files]
 
 
 def own_gpus(present: int, wanted: list[int | None], position: int) -> range:

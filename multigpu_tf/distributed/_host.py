@@ -96,7 +96,7 @@ class Channel:
 
     def exchange(self, operation: str, data: bytes) -> list[Any]:
         """What each rank has pickled, provided that all name the same operation."""
-        parts = [part.partition(b"\n") for part in self._gather(operation.encode() + b"\n" + data)]
+        parts = [part.partition(b"\n") for part in self._signed(operation.encode() + b"\n" + data)]
         require_agreement("called different operations", [part[0].decode() for part in parts])
         return [pickle.loads(part[2]) for part in parts]
 
@@ -107,6 +107,18 @@ class Channel:
             for chunk in np.split(values, range(_CHUNK_WORDS, values.size, _CHUNK_WORDS))
         ]
         return np.concatenate(chunks)
+
+    def _signed(self, data: bytes) -> list[bytes]:
+        """Every rank's data. It comes by TensorFlow's server, to which anyone can send."""
+        if self._runtime is None:
+            return [data]
+        secret, checked = self._runtime.secret, []
+        for rank, signed in enumerate(self._gather(secret.sign(data))):
+            theirs = secret.verified(signed)
+            if theirs is None:
+                raise GroupError(f"data sent in rank {rank}'s name is not signed with the token")
+            checked.append(theirs)
+        return checked
 
     def _gather(self, data: bytes) -> list[bytes]:
         header = np.array([self.rank, len(data)], np.int64)

@@ -11,6 +11,7 @@ from multigpu_tf._devices import names as device_names
 from multigpu_tf._devices.names import Devices
 from multigpu_tf._graph.compat import tf
 from multigpu_tf.distributed._collectives import Team
+from multigpu_tf.distributed._control.secret import Secret, find_token
 from multigpu_tf.distributed._environment import Place, find_place
 from multigpu_tf.distributed._group import Group
 from multigpu_tf.distributed._runtime import Runtime
@@ -30,12 +31,13 @@ def join(
     address: str | None = None,
     rank: int | None = None,
     size: int | None = None,
+    token: str | bytes | None = None,
 ) -> Any:
     """Joins the other processes of a job, as a context manager or a decorator.
 
-    Without ``rank`` and ``size`` it reads ``TF_CONFIG``, or the variables of torchrun, Open MPI or
-    SLURM, in that order. With none of them the group is this process alone. Leaving the block
-    closes the group and its sessions.
+    Without ``rank`` and ``size`` it reads ``TF_CONFIG``, or the variables of torchrun, Open MPI,
+    MPICH or SLURM, in that order. With none of them the group is this process alone. Leaving the
+    block closes the group and its sessions.
 
     Args:
         devices: this rank's own: a count, a list of names, or None for an equal share of the
@@ -44,6 +46,8 @@ def join(
         address: ``"host:port"``, where rank 0 listens for the others.
         rank: this process's number, from 0.
         size: the number of processes.
+        token: a secret that all ranks share; by default ``MULTIGPU_TF_TOKEN``. Only ranks with the
+            same one meet. It does not guard TensorFlow's own server, which has no authentication.
 
     Raises:
         GroupError: a rank did not join in time.
@@ -56,7 +60,7 @@ def join(
     """
     if callable(devices):
         raise TypeError("as a decorator, join needs its parentheses: @join()")
-    return _join_later(devices, positive_number("timeout", timeout), address, rank, size)
+    return _join_later(devices, positive_number("timeout", timeout), address, rank, size, token)
 
 
 @contextlib.contextmanager
@@ -66,14 +70,15 @@ def _join_later(
     address: str | None,
     rank: int | None,
     size: int | None,
+    token: str | bytes | None,
 ) -> Iterator[Group]:
     # A decorated function reads the environment when it is called, not when it is defined.
-    with join_at(find_place(address, rank, size), devices, timeout) as group:
+    with join_at(find_place(address, rank, size), devices, timeout, find_token(token)) as group:
         yield group
 
 
 @contextlib.contextmanager
-def join_at(place: Place, devices: Devices, timeout: float) -> Iterator[Group]:
+def join_at(place: Place, devices: Devices, timeout: float, token: bytes | None) -> Iterator[Group]:
     global _current
     if _current is not None:
         raise RuntimeError("this process is in a group already: use distributed.current()")
@@ -82,7 +87,7 @@ def join_at(place: Place, devices: Devices, timeout: float) -> Iterator[Group]:
         group = _alone(devices, place.local_rank or 0, closed)
     else:
         require_tensorflow_2()
-        runtime = Runtime(place, place.address, devices, timeout)
+        runtime = Runtime(place, Secret(token, place.job), devices, timeout)
         group = Group(runtime.world, runtime, runtime.devices, runtime.local_rank, closed)
     _current, failure = group, None
     try:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import pickle
+import secrets
 import signal
 import tempfile
 import threading
@@ -19,9 +19,6 @@ from multigpu_tf.distributed._environment import LOOPBACK, Address, Place
 from multigpu_tf.distributed._errors import GroupError, name_ranks
 from multigpu_tf.distributed._group import Group
 from multigpu_tf.distributed._join import join_at, require_tensorflow_2
-
-# Ray Train gives up one attempt to place the workers after this long.
-_PLACEMENT_SECONDS = 60
 
 
 class _Report(NamedTuple):
@@ -49,11 +46,13 @@ def launch(
         work: it and its result must be fit for ``cloudpickle``; build graphs inside it.
         workers: the number of ranks.
         devices: each worker's own: a count, a list of names, or None for an equal share of the
-            cluster's GPUs. GPUs are reserved if the cluster has any.
+            cluster's GPUs. GPUs are reserved if the cluster has any, or its autoscaler can add
+            them, or the list names one.
         address: a Ray cluster, or ``"auto"``. By default the one this process is connected to, or
             ``RAY_ADDRESS``, or else a local Ray that lasts for this call.
         max_failures: how often all workers are started again after one fails. ``work`` then runs
-            from its first line, so let ``fit`` resume from a checkpoint.
+            from its first line, so let ``fit`` resume from a checkpoint. Preemptions have a count
+            of their own, with the same limit.
         timeout: the longest wait, in seconds, for another rank or for room on the cluster.
 
     Returns:
@@ -68,15 +67,14 @@ def launch(
     workers = whole_number("workers", workers)
     max_failures = whole_number("max_failures", max_failures, 0)
     timeout = positive_number("timeout", timeout)
-    wanted = _gpus.gpus_wanted(devices)
+    _gpus.gpus_wanted(devices)  # A bad name must raise before Ray starts.
     require_tensorflow_2()
     ray = _ray.import_ray()
     # Ray's TensorflowTrainer is this plus TF_USE_LEGACY_KERAS=1, which would change `tf.keras`.
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
     with _ray.connected(address, workers) as local, contextlib.ExitStack() as cleanup:
-        node_gpus = [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]]
-        gpus = _ray.gpus_per_worker(node_gpus, wanted, workers, fixed=local)
+        gpus = _ray.gpus_to_reserve(devices, workers, fixed=local)
         # On this node, so that it outlives any worker's.
         here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
             ray.get_runtime_context().get_node_id(), soft=True
@@ -95,10 +93,7 @@ def launch(
             run_config=ray.train.RunConfig(
                 # Ray Train's own records. It is given no checkpoint, so no other node writes here.
                 storage_path=cleanup.enter_context(tempfile.TemporaryDirectory()),
-                failure_config=ray.train.FailureConfig(
-                    max_failures=max_failures,
-                    controller_failure_limit=math.ceil(timeout / _PLACEMENT_SECONDS) - 1,
-                ),
+                failure_config=_ray.failure_config(max_failures, timeout),
             ),
         )
         try:
@@ -128,10 +123,12 @@ def _run_worker(
     with _sockets.reserved_port() as port, contextlib.ExitStack() as membership:
         one_host = context.get_local_world_size() == size
         host = LOOPBACK if one_host else ray.util.get_node_ip_address()
-        address = Address(*ray.train.collective.broadcast_from_rank_zero((host, port)))
-        place = Place(rank, size, context.get_local_rank(), address, owns_gpus=True)
+        # Each attempt has its own token, which also keeps out a worker left from the last.
+        offer = (host, port, secrets.token_bytes(32))
+        host, port, token = ray.train.collective.broadcast_from_rank_zero(offer)
+        place = Place(rank, size, context.get_local_rank(), Address(host, port), owns_gpus=True)
         try:
-            group = membership.enter_context(join_at(place, devices, timeout))
+            group = membership.enter_context(join_at(place, devices, timeout, token))
             result = ray.cloudpickle.dumps(work(group))
         except BaseException as error:
             # Before leaving the group, as that makes the other ranks fail and Ray stop them all.
@@ -140,6 +137,9 @@ def _run_worker(
             with contextlib.suppress(Exception):
                 pickled = ray.cloudpickle.dumps(error)
             mailbox.put(tuple(_Report(kind, rank, pickled, traceback.format_exc())))
+            if kind == "echo":
+                # To unpickle a GroupError, Ray's controller would first import TensorFlow.
+                raise RuntimeError(str(error)) from None
             raise
     mailbox.put(tuple(_Report("result", rank, result)))
 

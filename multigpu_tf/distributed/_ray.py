@@ -3,11 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
+import math
+import numbers
 import os
+import re
 import sys
 from typing import Any, Callable, Iterator
 
+from multigpu_tf._devices.names import Devices
+from multigpu_tf.distributed import _gpus
+
+_log = logging.getLogger("multigpu_tf")
+
+# The first in which Ray Train V2 is the default. setup.py has the same.
+OLDEST_RAY = (2, 51)
+# Ray Train gives up one attempt to place the workers after this long.
+_PLACEMENT_SECONDS = 60
 # What Ray calls staying on loopback, and sending no usage statistics.
 _LOCAL_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -19,12 +32,15 @@ _LOCAL_ENVIRONMENT = {
 def import_ray() -> Any:
     try:
         import ray
+
+        if tuple(map(int, re.findall(r"\d+", ray.__version__)[:2])) < OLDEST_RAY:
+            raise ImportError(f"found Ray {ray.__version__}")
         import ray.train.collective
         import ray.util.queue
     except ImportError as error:
         raise ImportError(
-            f'launch() needs Ray Train V2 ({error}): run `pip install ".[ray]"` in a clone of '
-            "multigpu_tf"
+            f"launch() needs Ray Train, of Ray {OLDEST_RAY[0]}.{OLDEST_RAY[1]} or later ({error}): "
+            'run `pip install ".[ray]"` in a clone of multigpu_tf'
         ) from error
     return ray
 
@@ -54,6 +70,51 @@ def connected(address: str | None, workers: int) -> Iterator[bool]:
         yield not address
     finally:
         ray.shutdown()
+
+
+def failure_config(max_failures: int, timeout: float) -> Any:
+    config = import_ray().train.FailureConfig
+    limits = {
+        "max_failures": max_failures,
+        "controller_failure_limit": math.ceil(timeout / _PLACEMENT_SECONDS) - 1,
+    }
+    # Newer Rays count preemptions apart from failures, by default without a limit.
+    if "max_preemption_failures" in {field.name for field in dataclasses.fields(config)}:
+        limits["max_preemption_failures"] = max_failures
+    return config(**limits)
+
+
+def gpus_to_reserve(devices: Devices, workers: int, fixed: bool) -> int:
+    """For each worker, on the connected cluster. One that is not ``fixed`` may grow."""
+    wanted = _gpus.gpus_wanted(devices)
+    nodes = [int(node["Resources"].get("GPU", 0)) for node in import_ray().nodes() if node["Alive"]]
+    if fixed or any(nodes) or wanted == 0:
+        return gpus_per_worker(nodes, wanted, workers, fixed)
+    if wanted and not isinstance(devices, numbers.Number):
+        return wanted  # GPUs were asked for by name
+    gpus = gpus_per_worker(_nodes_on_offer(workers), wanted, workers, fixed)
+    if not gpus:
+        _log.warning(
+            "The workers run on CPUs: Ray has no GPU, and no autoscaler lists one. To wait for "
+            "GPUs all the same, name them, as in devices=['/gpu:0']."
+        )
+    return gpus
+
+
+def _nodes_on_offer(most: int) -> list[int]:
+    """The GPUs of each node that the autoscaler could start, up to ``most`` nodes of a kind."""
+    try:
+        # Ray has no public way to ask. Ray Train and Ray Data use this one.
+        from ray._private.state import state
+
+        kinds = state.get_cluster_config().node_group_configs
+    except (ImportError, AttributeError):
+        return []
+    return [
+        int(kind.resources.get("GPU", 0))
+        for kind in kinds
+        for _ in range(most if kind.max_count < 0 else min(kind.max_count, most))
+    ]
 
 
 def gpus_per_worker(node_gpus: list[int], wanted: int | None, workers: int, fixed: bool) -> int:

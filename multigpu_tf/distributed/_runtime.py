@@ -21,12 +21,13 @@ from multigpu_tf._devices.names import Devices
 from multigpu_tf._graph.compat import Graph, tf
 from multigpu_tf.distributed import _gpus, _sockets
 from multigpu_tf.distributed._collectives import Team, task_of
+from multigpu_tf.distributed._control.links import Links
+from multigpu_tf.distributed._control.meeting import meet
+from multigpu_tf.distributed._control.monitor import Monitor
+from multigpu_tf.distributed._control.secret import Secret
 from multigpu_tf.distributed._environment import LOOPBACK, Address, Place
 from multigpu_tf.distributed._errors import GroupError, describe
 from multigpu_tf.distributed._host import HostGraph
-from multigpu_tf.distributed._links import Links
-from multigpu_tf.distributed._meeting import meet
-from multigpu_tf.distributed._monitor import Monitor
 from multigpu_tf.distributed._queue import OperationQueue, in_background
 from multigpu_tf.distributed._session import GroupSession
 
@@ -40,7 +41,8 @@ CLOSED = "the group is closed: its join() block has ended"
 
 
 class Runtime:
-    def __init__(self, place: Place, address: Address, devices: Devices, timeout: float) -> None:
+    def __init__(self, place: Place, secret: Secret, devices: Devices, timeout: float) -> None:
+        self.secret = secret
         self.world = Team(range(place.size), place.rank)
         self._teams = {self.world.key: self.world}
         self._sessions: weakref.WeakSet[GroupSession] = weakref.WeakSet()
@@ -50,7 +52,7 @@ class Runtime:
         self._disconnecting = threading.Lock()
         gpus_wanted = _gpus.gpus_wanted(devices)
 
-        self._links = Links(place, address, timeout)
+        self._links = Links(place, secret, timeout)
         try:
             self._start_server(place, devices, gpus_wanted)
             self._host = HostGraph(self._server.target, self._session_config(None), place.rank)

@@ -96,7 +96,10 @@ def _tcp_sockets(spare: Collection[int] = ()) -> Iterator[tuple[int, socket.sock
             # Closing a duplicate of a file would release the process's locks on it.
             if not stat.S_ISSOCK(os.fstat(number).st_mode):
                 continue
+            blocking = os.get_blocking(number)
             found = socket.socket(fileno=os.dup(number))
+            # After `socket.setdefaulttimeout`, the line above changes the original too.
+            os.set_blocking(found.fileno(), blocking)
         except OSError:
             continue
         with found:

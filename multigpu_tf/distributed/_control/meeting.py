@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import socket
 
 from multigpu_tf._devices.names import usable_cores
-from multigpu_tf.distributed import _sockets
+from multigpu_tf.distributed import _gpus, _sockets
+from multigpu_tf.distributed._control.door import is_loopback
+from multigpu_tf.distributed._control.links import Links
 from multigpu_tf.distributed._environment import LOOPBACK, Address, Place
-from multigpu_tf.distributed._links import Links, is_loopback
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +35,7 @@ def meet(links: Links, place: Place, port: int, gpus_wanted: int | None) -> Layo
             "machine": socket.gethostname(),
             "local_rank": place.local_rank,
             "cores": usable_cores(),
-            "gpus_seen": os.environ.get("CUDA_VISIBLE_DEVICES"),
+            "gpus_seen": _gpus.view(),
             "gpus_wanted": gpus_wanted,
         }
     )

@@ -11,8 +11,8 @@ import threading
 import time
 from typing import Any, Callable, Hashable, Mapping
 
+from multigpu_tf.distributed._control.links import Links
 from multigpu_tf.distributed._errors import name_ranks
-from multigpu_tf.distributed._links import Links
 from multigpu_tf.distributed._queue import in_background
 
 # The collectives now in progress in this process, each with the ranks that it needs.
