@@ -5,9 +5,9 @@ from setuptools import find_packages, setup
 EXTRAS = {
     "examples": ["scikit-learn", "matplotlib"],
     "plot": ["matplotlib"],
-    "ray": ["ray[train]"],
+    "ray": ["ray[train]>=2.51"],
     "peers": ["ray[rllib]", "tf-keras"],
-    "rl": ["gymnasium>=1.1", "ale-py", "ray[data,train]", "pyarrow", "matplotlib"],
+    "rl": ["gymnasium>=1.1", "ale-py", "ray[data,train]>=2.51", "pyarrow", "matplotlib"],
     "test": ["pytest", "pytest-timeout", "pytest-xdist", "setuptools", "wheel"],
 }
 EXTRAS["dev"] = sorted(

@@ -57,7 +57,7 @@ SIGNATURES = {
 }
 DISTRIBUTED = {
     "current": "",
-    "join": "devices=None, timeout=60, *, address=None, rank=None, size=None",
+    "join": "devices=None, timeout=60, *, address=None, rank=None, size=None, token=None",
     "launch": "work, workers=1, devices=None, *, address=None, max_failures=0, timeout=60",
     "Group": None,  # only the library makes these two
     "GroupError": None,
