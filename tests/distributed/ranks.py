@@ -15,8 +15,17 @@ import pytest
 from multigpu_tf import distributed
 
 TWO_CPUS = ["/cpu:0", "/cpu:1"]
-LAUNCHER_PREFIXES = ("SLURM_", "OMPI_", "PMIX_", "TORCHELASTIC_", "MASTER_", "LOCAL_")
-LAUNCHER_NAMES = ("TF_CONFIG", "RANK", "WORLD_SIZE")
+LAUNCHER_PREFIXES = (
+    "SLURM_",
+    "OMPI_",
+    "PMI_",
+    "PMIX_",
+    "MPI_",
+    "TORCHELASTIC_",
+    "MASTER_",
+    "LOCAL_",
+)
+LAUNCHER_NAMES = ("TF_CONFIG", "RANK", "WORLD_SIZE", "ENVIRONMENT", "MULTIGPU_TF_TOKEN")
 PATIENCE = 120
 
 # Each rank is forked from a process that has imported TensorFlow, but has run nothing.
@@ -78,12 +87,15 @@ class Ranks:
             print(f"rank {rank}: {trace}")
         return value
 
-    def outcomes(self, function, *args):
-        self.start(function, *args)
+    def outcomes(self):
         return [self.outcome(rank) for rank in range(self.size)]
 
     def run(self, function, *args):
-        outcomes = self.outcomes(function, *args)
+        self.start(function, *args)
+        return self.results()
+
+    def results(self):
+        outcomes = self.outcomes()
         for outcome in outcomes:
             if isinstance(outcome, BaseException):
                 raise outcome
@@ -167,7 +179,7 @@ _membership = contextlib.ExitStack()
 
 def _join(rank, address, size, timeout, devices):
     _membership.enter_context(
-        distributed.join(devices, timeout, address=address, rank=rank, size=size)
+        distributed.join(devices, timeout, address=address, rank=rank, size=size, token="shared")
     )
 
 

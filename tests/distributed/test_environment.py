@@ -4,9 +4,11 @@ import json
 
 import pytest
 
-from multigpu_tf.distributed._environment import Place, find_place, first_host
+from multigpu_tf.distributed import _gpus
+from multigpu_tf.distributed._environment import Place, find_place
 from multigpu_tf.distributed._gpus import gpus_wanted, own_gpus
 from multigpu_tf.distributed._ray import gpus_per_worker
+from multigpu_tf.distributed._slurm import first_host
 
 SLURM = dict(
     SLURM_PROCID="5",
@@ -23,6 +25,8 @@ OPEN_MPI = dict(
     OMPI_COMM_WORLD_LOCAL_RANK="0",
     OMPI_COMM_WORLD_LOCAL_SIZE="2",
 )
+MPICH = dict(PMI_RANK="1", PMI_SIZE="2", MPI_LOCALRANKID="1", MPI_LOCALNRANKS="2")
+BATCH_SHELL = dict(SLURM_PROCID="0", SLURM_NTASKS="2", SLURM_JOB_ID="9", SLURM_JOB_NODELIST="n1")
 
 
 def tf_config(kind, index):
@@ -62,10 +66,65 @@ def test_slurm_ports(place):
     assert place(**SLURM, MASTER_ADDR="fast", MASTER_PORT="7").address == ("fast", 7)
 
 
-def test_slurm_may_have_bound_the_gpus(place):
-    assert not place(**SLURM).owns_gpus
-    assert place(**SLURM, SLURM_GPUS_PER_TASK="2").owns_gpus
-    assert not place(**SLURM, SLURM_GPUS_PER_TASK="2", SLURM_GPU_BIND="none").owns_gpus
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {},
+        dict(MASTER_ADDR="n1", ENVIRONMENT="BATCH"),
+        dict(SLURM_STEP_ID="4294967290"),
+        dict(SLURM_STEP_ID="-6"),
+    ],
+)
+def test_a_jobs_own_shell_is_not_a_task(place, variables, caplog):
+    assert place(**BATCH_SHELL, **variables) == Place()
+    assert "start it with srun" in caplog.text
+
+
+def test_a_task_is_not_taken_for_a_shell(place):
+    for variables in (
+        dict(SLURM_STEP_ID="0", ENVIRONMENT="BATCH"),
+        dict(SLURM_STEPID="3"),
+        dict(MASTER_ADDR="n1"),
+        dict(address="n1:5"),
+    ):
+        assert place(**BATCH_SHELL, **variables).size == 2
+
+
+@pytest.mark.parametrize(
+    "settings, seen, owns",
+    [
+        ("", "0,1", False),
+        ("GPUS_PER_TASK=2", "0,1", True),
+        ("GPUS_PER_TASK=a100:2", "0,1", True),
+        ("GPUS_PER_TASK=2", "0,1,2,3", False),
+        ("GPUS_PER_TASK=2 GPU_BIND=none", "0,1", False),
+        ("TRES_PER_TASK=gres:gpu:2", "0,1", True),
+        ("TRES_PER_TASK=cpu:4,gres/gpu:2", "0,1", True),
+        ("TRES_PER_TASK=gres/gpu:2080=1,gres/gpu:a100=1,cpu=8", "0,1", True),
+        ("TRES_PER_TASK=gres/gpu:2080=1", "0,1", False),
+        ("TRES_PER_TASK=cpu=4", "0,1", False),
+        ("TRES_PER_TASK=gres/gpu=2 TRES_BIND=gres/gpu:none", "0,1", False),
+        ("TRES_BIND=gres/nic:none+gres/gpu:verbose,per_task:2", "0,1", True),
+        ("GPU_BIND=closest", "0,1,2,3", False),
+        ("GPU_BIND=verbose,closest", "0,1,2,3", False),
+        ("GPU_BIND=single:1", "0", True),
+        ("GPU_BIND=map_gpu:0,1", "0", True),
+    ],
+)
+def test_slurm_may_have_bound_the_gpus(place, settings, seen, owns):
+    variables = dict(f"SLURM_{setting}".split("=", 1) for setting in settings.split())
+    assert place(**SLURM, **variables, CUDA_VISIBLE_DEVICES=seen).owns_gpus == owns
+
+
+def test_gpus_numbered_from_0_are_told_apart(monkeypatch, tmp_path):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setattr(_gpus, "_DEVICE_FILES", str(tmp_path / "nvidia[0-9]*"))
+    (tmp_path / "nvidia0").touch()
+    views = [_gpus.view()]
+    (tmp_path / "nvidia0").rename(tmp_path / "nvidia1")
+    views.append(_gpus.view())
+    monkeypatch.setenv("SLURM_STEP_GPUS", "3")
+    assert views[0] != views[1] != _gpus.view() == _gpus.view()
 
 
 @pytest.mark.parametrize(
@@ -84,7 +143,39 @@ def test_node_lists(nodes, first):
 def test_torchrun(place):
     found = place(**TORCHRUN, **SLURM)
     assert (found.rank, found.size, found.local_rank, found.address) == (3, 4, 1, ("head", 29500))
-    assert place(**TORCHRUN, TORCHELASTIC_USE_AGENT_STORE="True").address == ("head", 29501)
+
+
+def test_torchrun_jobs_keep_off_each_others_ports(place):
+    agent = dict(TORCHRUN, TORCHELASTIC_USE_AGENT_STORE="True", TORCHELASTIC_RUN_ID="none")
+    jobs = [place(**{**agent, "MASTER_PORT": str(port)}) for port in range(29400, 29600)]
+    assert len({job.job for job in jobs}) == len(jobs)
+    for job in jobs:
+        assert job.spare_ports and all(port < 29400 for _, port in job.addresses())
+
+
+def test_only_a_port_that_follows_from_a_job_id_has_spares(place):
+    assert len(place(**SLURM).addresses()) > 1
+    for found in (place("h:1", **SLURM), place(**SLURM, MASTER_PORT="7"), place(**MPICH)):
+        assert found.addresses() == [found.address]
+
+
+def test_mpich(place):
+    found = place(**MPICH)
+    assert (found.rank, found.size, found.local_rank, found.address.host) == (1, 2, 1, "127.0.0.1")
+    assert place(PMI_RANK="1", PMI_SIZE="2", MASTER_ADDR="head").address.host == "head"
+    found = place(**{**MPICH, "MPI_LOCALNRANKS": "1"}, **SLURM, SLURM_STEP_NUM_TASKS="2")
+    assert (found.rank, found.size, found.address.host) == (1, 2, "n01")
+
+
+def test_srun_with_pmi_is_still_slurm(place):
+    step = dict(SLURM, SLURM_STEP_NUM_TASKS="8", SLURM_GPUS_PER_TASK="1")
+    assert place(**step, PMI_RANK="5", PMI_SIZE="8") == place(**step)
+
+
+@pytest.mark.parametrize("name", ["PMI_ID", "PMIX_RANK", "MV2_COMM_WORLD_RANK"])
+def test_an_unknown_launcher_draws_a_warning(place, name, caplog):
+    assert place() == Place() and not caplog.text
+    assert place(**{name: "1"}) == Place() and f"{name} is set" in caplog.text
 
 
 def test_open_mpi(place):
@@ -124,6 +215,7 @@ def test_arguments_outrank_the_launcher(place):
         (dict(rank=0, size=2, address="h"), "'host:port'"),
         (dict(rank=0, size=2, address="h:70000"), "'host:port'"),
         (OPEN_MPI, "MASTER_ADDR"),
+        (dict(PMI_RANK="0", PMI_SIZE="2"), "MASTER_ADDR"),
         ({**TORCHRUN, "RANK": "one"}, "RANK must be a whole number"),
         ({**SLURM, "SLURM_JOB_NODELIST": "n[01"}, "node list"),
         (dict(TF_CONFIG="{"), "cannot read TF_CONFIG"),

@@ -1,5 +1,11 @@
-"""Killed, stalled, absent and disagreeing ranks."""
+"""Killed, stalled and disagreeing ranks.
 
+Each test ruins a group, and spends most of its time waiting. So the groups start one after another
+before the first test, and do their waiting side by side.
+"""
+
+import contextlib
+import inspect
 import os
 import signal
 import time
@@ -10,10 +16,39 @@ import multigpu_tf as mg
 from multigpu_tf import distributed
 from multigpu_tf._graph import compat
 from multigpu_tf._graph.compat import tf
-from tests.distributed.ranks import Died, Ranks, failure_of, leave, warm_up
+from tests.distributed.ranks import Died, Ranks, failure_of, leave
 from tests.support import column, linear, sgd
 
-SHORT = 4
+SHORT, LONG = 4, 600
+
+
+def begins_with(body, size, timeout):
+    """The test's ``ranks`` are in a group, and are calling ``body`` with the test's parameters."""
+
+    def decorate(test):
+        test.beginning = body, size, timeout
+        return test
+
+    return decorate
+
+
+@pytest.fixture(scope="module")
+def begun(request):
+    with contextlib.ExitStack() as stack:
+        by_test = {}
+        for item in request.session.items:
+            if getattr(item, "module", None) is request.module:
+                body, size, timeout = item.function.beginning
+                names = list(inspect.signature(body).parameters)[1:]
+                by_test[item] = ranks = stack.enter_context(Ranks(size)).join(timeout)
+                ranks.start(body, *(item.callspec.params[name] for name in names))
+        yield by_test
+
+
+@pytest.fixture
+def ranks(begun, request):
+    with begun[request.node] as own:
+        yield own
 
 
 def endless_sums(group, before_sum=tf.identity):
@@ -62,15 +97,15 @@ def lose_a_rank(rank, victim, where):
 
 @pytest.mark.parametrize("where", ["host", "first sum", "loop"])
 @pytest.mark.parametrize("victim", [0, 2])
-def test_a_killed_rank_makes_the_others_raise_within_10_seconds(victim, where):
-    with Ranks(3) as ranks:
-        outcomes = ranks.join(timeout=600).outcomes(lose_a_rank, victim, where)
-        assert isinstance(outcomes.pop(victim), Died)
-        for failures, kept in outcomes:
-            assert kept == 7
-            for message, seconds in failures:
-                assert f"rank {victim} was lost" in message and seconds < 10
-        assert sorted(ranks.exit_codes()) == [-signal.SIGKILL, 0, 0]
+@begins_with(lose_a_rank, 3, LONG)
+def test_a_killed_rank_makes_the_others_raise_within_10_seconds(ranks, victim, where):
+    outcomes = ranks.outcomes()
+    assert isinstance(outcomes.pop(victim), Died)
+    for failures, kept in outcomes:
+        assert kept == 7
+        for message, seconds in failures:
+            assert f"rank {victim} was lost" in message and seconds < 10
+    assert sorted(ranks.exit_codes()) == [-signal.SIGKILL, 0, 0]
 
 
 def die_with_a_child(rank):
@@ -82,11 +117,10 @@ def die_with_a_child(rank):
     die()
 
 
-def test_a_forked_child_does_not_hide_its_parents_death():
-    with Ranks(2) as ranks:
-        ranks.join(timeout=600).start(die_with_a_child)
-        message, seconds = ranks.outcome(0)
-        assert "rank 1 was lost" in message and seconds < 10
+@begins_with(die_with_a_child, 2, LONG)
+def test_a_forked_child_does_not_hide_its_parents_death(ranks):
+    message, seconds = ranks.outcome(0)
+    assert "rank 1 was lost" in message and seconds < 10
 
 
 def stall(rank, victim, how):
@@ -112,13 +146,12 @@ def stall(rank, victim, how):
         (0, "stopped on the host", "no answer from rank 0"),
     ],
 )
-def test_a_stalled_rank_is_named_at_the_timeout(victim, how, expected):
-    with Ranks(3) as ranks:
-        ranks.join(timeout=SHORT).start(stall, victim, how)
-        for rank in {0, 1, 2} - {victim}:
-            message, seconds = ranks.outcome(rank)
-            assert f"timed out after {SHORT} s" in message and expected in message
-            assert SHORT - 1 < seconds < SHORT + 20
+@begins_with(stall, 3, SHORT)
+def test_a_stalled_rank_is_named_at_the_timeout(ranks, victim, how, expected):
+    for rank in {0, 1, 2} - {victim}:
+        message, seconds = ranks.outcome(rank)
+        assert f"timed out after {SHORT} s" in message and expected in message
+        assert SHORT - 1 < seconds < SHORT + 20
 
 
 def run_long(rank):
@@ -135,9 +168,9 @@ def run_long(rank):
         return sess.run(compat.while_loop(lambda step: step < 6 * SHORT, body, start)[0])
 
 
-def test_the_timeout_bounds_each_wait_not_the_run():
-    with Ranks(2) as ranks:
-        assert ranks.join(timeout=SHORT).run(run_long) == [6 * SHORT] * 2
+@begins_with(run_long, 2, SHORT)
+def test_the_timeout_bounds_each_wait_not_the_run(ranks):
+    assert ranks.results() == [6 * SHORT] * 2
 
 
 def disagree(rank, about):
@@ -153,10 +186,10 @@ def disagree(rank, about):
     "about, expected",
     [("shape", "Shape mismatch"), ("dtype", "different oper"), ("kind", "different oper")],
 )
-def test_different_collectives_give_an_error_not_a_sum(about, expected):
-    with Ranks(2) as ranks:
-        for message, _ in ranks.join(timeout=SHORT).run(disagree, about):
-            assert expected in message
+@begins_with(disagree, 2, SHORT)
+def test_different_collectives_give_an_error_not_a_sum(ranks, about, expected):
+    for message, _ in ranks.results():
+        assert expected in message
 
 
 def leave_early(rank, error):
@@ -169,36 +202,10 @@ def leave_early(rank, error):
     "error, expected",
     [(KeyError("x"), "rank 1 raised KeyError: 'x'"), (None, "rank 1 has left the group")],
 )
-def test_a_rank_that_leaves_early_is_named_before_the_timeout(error, expected):
-    with Ranks(2) as ranks:
-        (message, seconds), _ = ranks.join(timeout=600).run(leave_early, error)
-        assert message == expected and seconds < 20
-
-
-def join_as(rank, address, places):
-    own_rank, size = places[rank]
-
-    def enter():
-        with distributed.join(["/cpu:0"], SHORT, address=address, rank=own_rank, size=size):
-            pass
-
-    return failure_of(enter)
-
-
-@pytest.mark.parametrize(
-    "places, expected",
-    [
-        ([(0, 4), (2, 4)], "ranks 1, 3 of 4 did not join"),
-        ([(1, 2)], "rank 0 did not answer"),
-        ([(0, 2), (1, 3)], "rank 1 has size 3, but rank 0 has size 2"),
-        ([(0, 3), (1, 3), (1, 3)], "two processes claim to be rank 1"),
-    ],
-)
-def test_absent_and_misnumbered_ranks_are_named(places, expected):
-    with Ranks(len(places)) as ranks:
-        ranks.run(warm_up)
-        for message, seconds in ranks.run(join_as, ranks.address, places):
-            assert expected in message and seconds < SHORT + 20
+@begins_with(leave_early, 2, LONG)
+def test_a_rank_that_leaves_early_is_named_before_the_timeout(ranks, error, expected):
+    (message, seconds), _ = ranks.results()
+    assert message == expected and seconds < 20
 
 
 def lose_a_rank_in_fit(rank, feed):
@@ -236,14 +243,14 @@ def lose_a_rank_in_steps(rank):
             return failure_of(lambda: list(steps))
 
 
-def test_a_rank_killed_in_a_users_own_loop_is_named():
-    with Ranks(2) as ranks:
-        (message, seconds), _ = ranks.join(timeout=600).outcomes(lose_a_rank_in_steps)
-        assert "rank 1 was lost" in message and seconds < 10
+@begins_with(lose_a_rank_in_steps, 2, LONG)
+def test_a_rank_killed_in_a_users_own_loop_is_named(ranks):
+    message, seconds = ranks.outcome(0)
+    assert "rank 1 was lost" in message and seconds < 10
 
 
 @pytest.mark.parametrize("feed", ["resident", "staged"])
-def test_a_rank_killed_during_fit_is_named(feed):
-    with Ranks(2) as ranks:
-        ((message, seconds), step), _ = ranks.join(timeout=600).outcomes(lose_a_rank_in_fit, feed)
-        assert "rank 1 was lost" in message and seconds < 10 and step in (8, 9)
+@begins_with(lose_a_rank_in_fit, 2, LONG)
+def test_a_rank_killed_during_fit_is_named(ranks, feed):
+    (message, seconds), step = ranks.outcome(0)
+    assert "rank 1 was lost" in message and seconds < 10 and step in (8, 9)

@@ -1,21 +1,17 @@
-"""Entering and leaving groups, under each launcher."""
+"""Entering and leaving groups."""
 
+import contextlib
 import ipaddress
 import json
 import os
 import pickle
-import shutil
 import socket
-import subprocess
-import sys
-import time
 
 import pytest
 
 from multigpu_tf import distributed
 from multigpu_tf._graph.compat import tf
-from tests.distributed.ranks import Ranks, free_port, leave
-from tests.doc_examples import ROOT
+from tests.distributed.ranks import Ranks, free_port, launcher_variables, leave
 
 CPU = ["/cpu:0"]
 
@@ -96,27 +92,33 @@ def variables_of(launcher, rank, ports):
     return {**variables, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(ports[0])}
 
 
-def join_three_times(rank, launcher, ports):
-    os.environ.update(variables_of(launcher, rank, ports))
+LAUNCHERS = ["TF_CONFIG", "TF_CONFIG", "TF_CONFIG", "torchrun", "SLURM"]
+
+
+def join_again_and_again(rank, ports):
+    """On the same ports each time, and past a web proxy that does not exist."""
+    os.environ["http_proxy"] = os.environ["https_proxy"] = f"http://127.0.0.1:{free_port()}"
+    for name in ("no_proxy", "no_grpc_proxy"):
+        os.environ.pop(name, None)
     seen = []
-    for attempt in range(3):
-        try:
-            with distributed.join(CPU) as group:
-                seen.append((group.rank, group.local_rank, group.allreduce(rank + attempt, "sum")))
-                if attempt == 1:
-                    raise KeyError
-        except KeyError:
-            seen.append("raised")
+    for attempt, launcher in enumerate(LAUNCHERS):
+        for name in launcher_variables():
+            del os.environ[name]
+        os.environ.update(variables_of(launcher, rank, ports))
+        with contextlib.suppress(KeyError), distributed.join(CPU) as group:
+            seen.append((group.rank, group.local_rank, group.allreduce(rank + attempt, "sum")))
+            if attempt % 2:
+                raise KeyError
     return seen
 
 
-@pytest.mark.parametrize("launcher", ["TF_CONFIG", "torchrun", "SLURM"])
-def test_a_launchers_ranks_can_leave_join_again_and_exit(launcher):
+def test_a_launchers_ranks_can_leave_join_again_and_exit():
     with Ranks(2) as ranks:
-        outcomes = ranks.run(join_three_times, launcher, [free_port(), free_port()])
-        for rank, seen in enumerate(outcomes):
-            local = rank if launcher == "TF_CONFIG" else 1 - rank
-            assert seen == [(rank, local, 1), (rank, local, 3), "raised", (rank, local, 5)]
+        for rank, seen in enumerate(ranks.run(join_again_and_again, [free_port(), free_port()])):
+            assert seen == [
+                (rank, rank if launcher == "TF_CONFIG" else 1 - rank, 2 * attempt + 1)
+                for attempt, launcher in enumerate(LAUNCHERS)
+            ]
         assert ranks.exit_codes() == [0, 0]
 
 
@@ -138,42 +140,3 @@ def test_a_local_group_listens_on_loopback_only_and_only_until_it_closes():
         for during, after, mean in ranks.join().run(listen_then_leave):
             assert during and on_loopback_only(during)
             assert after == [] and mean == 0.5
-
-
-def join_past_obstacles(rank, address):
-    """A web proxy that does not exist, and a stranger who calls at rank 0's port first."""
-    os.environ["http_proxy"] = os.environ["https_proxy"] = f"http://127.0.0.1:{free_port()}"
-    for name in ("no_proxy", "no_grpc_proxy"):
-        os.environ.pop(name, None)
-    deadline = time.monotonic() + 60
-    while rank == 1 and time.monotonic() < deadline:
-        with socket.socket() as stranger:
-            if stranger.connect_ex(("127.0.0.1", int(address.split(":")[1]))) == 0:
-                stranger.sendall(b"GET / HTTP/1.0\r\n\r\n")
-                break
-        time.sleep(0.05)
-    with distributed.join(CPU, address=address, rank=rank, size=2) as group:
-        return group.allreduce(rank)
-
-
-def test_a_proxy_setting_and_a_stray_caller_do_no_harm():
-    with Ranks(2) as ranks:
-        assert ranks.run(join_past_obstacles, ranks.address) == [0.5, 0.5]
-
-
-UNDER_MPIRUN = """
-import pathlib, sys
-from multigpu_tf import distributed
-
-with distributed.join(devices=["/cpu:0"], timeout=120) as group:
-    found = group.local_rank, group.size, group.allreduce(10 + group.rank, "sum")
-    pathlib.Path(sys.argv[1], str(group.rank)).write_text(str(found))
-"""
-
-
-@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI's mpirun")
-def test_under_a_real_mpirun(tmp_path):
-    options = "-n 2 --oversubscribe --allow-run-as-root --bind-to none --mca oob_tcp_if_include lo"
-    command = ["mpirun", *options.split(), sys.executable, "-c", UNDER_MPIRUN, str(tmp_path)]
-    subprocess.run(command, cwd=ROOT, check=True, timeout=240)
-    assert [(tmp_path / str(rank)).read_text() for rank in (0, 1)] == ["(0, 2, 21)", "(1, 2, 21)"]

@@ -3,12 +3,15 @@
 import os
 import signal
 import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import multigpu_tf as mg
 from multigpu_tf import distributed
+from multigpu_tf.distributed import _ray
 from multigpu_tf.distributed._launch import _explain, _Report
 from tests.distributed.ranks import Ranks
 from tests.distributed.test_docs import run_page
@@ -33,6 +36,10 @@ def in_driver(function, tmp_path):
 
 def call_quietly(_, function, tmp_path):
     os.environ.update(quiet_ray_environment(tmp_path), PYTHONPATH=str(ROOT))
+    # One process less for each attempt, and no two-second pauses.
+    os.environ.update(
+        RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0", RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.5"
+    )
     os.environ.pop("RAY_ADDRESS", None)
     os.chdir(tmp_path)
     return function()
@@ -50,27 +57,35 @@ def train_and_die_once(group):
             sess.run(v1.global_variables_initializer())
             files = dict(checkpoint_dir="saved", checkpoint_every=2, resume=True)
             history = trainer.fit(sess, PARTS[group.rank], 2, seed=1, feed_dict=feed_dict, **files)
-            return group.rank, history.steps, mg.get_weights(sess), listeners()
+            has_token = group._runtime.secret.sign(b"") != b""
+            return group.rank, history.steps, mg.get_weights(sess), listeners(), has_token
 
 
 def launch_with_a_restart():
+    """The documented example, with more work ahead of its own: each launch takes a minute."""
     import ray
 
-    handler = signal.getsignal(signal.SIGINT)
-    results = distributed.launch(train_and_die_once, 2, devices=2, max_failures=1, timeout=120)
+    def launch(work, **options):
+        return real(lambda it: (train_and_die_once(it), work(it)), **options, timeout=120)
+
+    real, handler = distributed.launch, signal.getsignal(signal.SIGINT)
+    with mock.patch.object(distributed, "launch", launch):
+        results = run_page(with_ray=True)["results"]
     assert not ray.is_initialized() and signal.getsignal(signal.SIGINT) is handler
     return results
 
 
-def test_a_worker_killed_in_mid_epoch_is_restarted(tmp_path):
-    results = in_driver(launch_with_a_restart, tmp_path)
+def test_the_documented_example_and_a_worker_killed_in_mid_epoch(tmp_path):
+    results, documented = zip(*in_driver(launch_with_a_restart, tmp_path))
+    assert_allclose(documented[0], [1, 2, 3], atol=0.01)
+    assert_array_equal(*documented)
     unbroken = train_plainly(mlp, adam(), global_batches(PARTS, 8, 2, 1))
     assert (tmp_path / "killed").exists()
-    for expected_rank, (rank, steps, weights, ports) in enumerate(results):
+    for expected_rank, (rank, steps, weights, ports, has_token) in enumerate(results):
         # The second attempt began at the checkpoint of step 4, of 8 in the first epoch.
         assert (rank, steps) == (expected_rank, 12)
         assert_same_weights(weights, unbroken)
-        assert ports and on_loopback_only(ports)
+        assert ports and on_loopback_only(ports) and has_token
 
 
 def launch_on_a_cluster():
@@ -90,17 +105,17 @@ def launch_on_a_cluster():
         with pytest.raises(RuntimeError) as caught:
             distributed.launch(fail, 2, devices=2, address=cluster.address, timeout=120)
         os.environ["RAY_ADDRESS"] = cluster.address
-        return str(caught.value), caught.value.__cause__, run_page(with_ray=True)["results"]
+        with _ray.connected(None, 2) as local:
+            assert not local and ray.cluster_resources()["GPU"] == 4
+        return str(caught.value), caught.value.__cause__
     finally:
         cluster.shutdown()
 
 
-def test_a_given_cluster_a_workers_exception_and_the_documented_example(tmp_path):
-    message, cause, results = in_driver(launch_on_a_cluster, tmp_path)
+def test_a_given_cluster_and_a_workers_exception(tmp_path):
+    message, cause = in_driver(launch_on_a_cluster, tmp_path)
     assert message.startswith("rank 1 failed") and "Traceback" in message and "in fail" in message
     assert isinstance(cause, KeyError) and cause.args == ([0, 1, 2, 3],)
-    assert_allclose(results[0], [1, 2, 3], atol=0.01)
-    assert_array_equal(*results)
 
 
 @pytest.mark.parametrize(
@@ -122,6 +137,53 @@ def test_without_ray_the_error_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(ImportError, match=r'pip install "\.\[ray\]"'):
         distributed.launch(print)
+
+
+def test_an_old_ray_is_named_and_the_advice_would_upgrade_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(__version__="2.50.1"))
+    with pytest.raises(ImportError, match=r"2\.51 or later \(found Ray 2\.50\.1\)"):
+        distributed.launch(print)
+    assert '"ray": ["ray[train]>=2.51"]' in (ROOT / "setup.py").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("max_failures", [0, 2])
+def test_preemptions_restart_the_workers_no_more_often_than_asked(max_failures):
+    pytest.importorskip("ray.train.v2.api.preemption")
+    from ray.train.v2._internal.execution.failure_handling import create_failure_policy
+    from ray.train.v2.api.exceptions import PreemptionError
+
+    policy = create_failure_policy(_ray.failure_config(max_failures, 60))
+    preemption = PreemptionError.__new__(PreemptionError)
+    decisions = [policy.make_decision(preemption).name for _ in range(max_failures + 1)]
+    assert decisions == ["RETRY"] * max_failures + ["RAISE"]
+
+
+@pytest.mark.parametrize(
+    "kinds, devices, expected",
+    [
+        ([(0, 5), (8, 1)], 2, 2),
+        ([(8, 1)], None, 4),
+        ([(8, -1)], None, 8),
+        ([(8, 1)], ["/cpu:0"], 0),
+        (None, ["/gpu:0", "/gpu:1"], 2),
+        ([(8, 0), (0, 5)], 2, "warning"),
+        (None, 2, "warning"),
+    ],
+)
+def test_an_autoscaler_is_asked_for_gpus(monkeypatch, caplog, kinds, devices, expected):
+    """``kinds`` gives the GPUs and the greatest number of each kind of node that it can start."""
+    ray = pytest.importorskip("ray")
+    from ray._private.state import state
+    from ray.core.generated.autoscaler_pb2 import ClusterConfig
+
+    groups = [dict(resources={"GPU": gpus}, max_count=most) for gpus, most in kinds or []]
+    config = kinds and ClusterConfig(node_group_configs=groups)
+    monkeypatch.setattr(state, "get_cluster_config", lambda: config)
+    monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Resources": {"CPU": 4}}])
+    gpus = _ray.gpus_to_reserve(devices, 2, fixed=False)
+    assert (gpus, "run on CPUs" in caplog.text) == (
+        (0, True) if expected == "warning" else (expected, False)
+    )
 
 
 def test_the_first_failure_is_reported_not_those_that_followed():

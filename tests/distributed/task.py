@@ -1,0 +1,31 @@
+"""What a real launcher starts. Each rank leaves a file in the folder that its argument names."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+from multigpu_tf import distributed
+from multigpu_tf.distributed import _gpus
+
+
+def main(folder):
+    with mock.patch.object(_gpus, "claim", wraps=_gpus.claim) as claim:
+        with distributed.join(timeout=120) as group:
+            report = dict(
+                rank=group.rank,
+                local_rank=group.local_rank,
+                size=group.size,
+                folders=group._allgather_object(folder),
+                gpu_towers=sum("GPU" in device for device in group.devices),
+            )
+    # Which of the launcher's GPUs this rank would take, even where TensorFlow finds none.
+    seen = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    if claim.called and len(seen) > 1:
+        report["gpus"] = [seen[n] for n in _gpus.own_gpus(len(seen), *claim.call_args[0])]
+    Path(folder, f"{os.getpid()}.json").write_text(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
