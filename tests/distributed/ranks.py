@@ -34,9 +34,8 @@ _CONTEXT.set_forkserver_preload(["pytest", "multigpu_tf.distributed"])
 
 
 def launcher_variables():
-    return [
-        name for name in os.environ if name.startswith(LAUNCHER_PREFIXES) or name in LAUNCHER_NAMES
-    ]
+    names = set(os.environ) - {"SLURM_CONF"}  # which says where the cluster is, not what runs on it
+    return [name for name in names if name.startswith(LAUNCHER_PREFIXES) or name in LAUNCHER_NAMES]
 
 
 def free_port():
