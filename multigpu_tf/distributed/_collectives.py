@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import weakref
 import zlib
-from typing import Any, Hashable, Iterator
+from typing import Any, Callable, Hashable, Iterator
 
 from multigpu_tf._graph import roles
 from multigpu_tf._graph.compat import Graph, Tensor, tf
@@ -15,6 +15,8 @@ _SUMMABLE = (tf.float32, tf.float64, tf.int64)
 # A ring reduction takes 2 (n - 1) hops; a gather takes n - 1, but moves n / 2 times the bytes.
 _MAX_EXTRA_GATHER_BYTES = 1 << 17
 _MAX_GATHERED_BYTES = 1 << 22
+# More than the number of times that an int32 length can double.
+_SIZES = 32
 _WAITS = "multigpu_tf_waits"
 # By graph, the names of the ops that read and clear its list of waits.
 _wait_lists: weakref.WeakKeyDictionary[Graph, tuple[str, str]] = weakref.WeakKeyDictionary()
@@ -48,9 +50,11 @@ class Team:
         lineage = (*self.lineage, self.members.start, next(self._children))
         return Team(self.members[start : start + size], self.rank, lineage)
 
-    def graph_instance(self, dtype: Any) -> int:
+    def graph_instance(self, dtype: Any, count: int = 1) -> int:
+        """The first of ``count`` new instance keys, which lie 4 apart."""
+        first = min(itertools.islice(self._instances, count))
         # TensorFlow compares shapes between ranks, but would add an int64 to a float64.
-        return 4 * next(self._instances) + 1 + _SUMMABLE.index(dtype)
+        return 4 * first + 1 + _SUMMABLE.index(dtype)
 
     def host_instance(self, signature: Hashable) -> int:
         """An instance keeps its first shape, and TensorFlow never forgets one, so reuse them."""
@@ -70,12 +74,53 @@ def all_sum(team: Team, tensor: Tensor) -> Tensor:
     count, size = tensor.shape.num_elements(), len(team.members)
     if count == 0:
         return tensor
-    add_wait_list(tensor.graph)
-    instance = team.graph_instance(tensor.dtype)
-    keys = dict(group_size=size, group_key=team.key, instance_key=instance, ordering_token=[])
     nbytes = count * tensor.dtype.size
+
+    def add_up(keys: dict[str, Any]) -> Tensor:
+        if (
+            nbytes * (size - 2) > _MAX_EXTRA_GATHER_BYTES * size
+            or nbytes * size > _MAX_GATHERED_BYTES
+        ):
+            return reduce(tf.reshape(tensor, [count]), "Add", keys)
+        rows = tf.raw_ops.CollectiveGatherV2(input=tf.reshape(tensor, [1, count]), **keys)
+        # Unlike add_n and reduce_sum, these add in the same order on every machine.
+        return tf.add(*tf.split(rows, 2)) if size == 2 else tf.cumsum(rows)[-1]
+
+    return _listed(team, tensor, None, add_up, tensor.shape)
+
+
+def sized(team: Team, kind: str, tensor: Tensor, size: Tensor) -> Tensor:
+    """The "Gather" or "Add" of a tensor whose shape varies between runs, but not between ranks.
+
+    An instance keeps its first shape, so each shape needs a number of its own, ``size``, below 32.
+    """
+
+    def build(keys: dict[str, Any]) -> Tensor:
+        flat = tf.reshape(tensor, [-1])
+        if kind == "Gather":
+            return tf.raw_ops.CollectiveGatherV2(input=flat, **keys)
+        return reduce(flat, kind, keys)
+
+    return _listed(team, tensor, size, build, [-1] if kind == "Gather" else tf.shape(tensor))
+
+
+def _listed(
+    team: Team,
+    tensor: Tensor,
+    size: Tensor | None,
+    build: Callable[[dict[str, Any]], Tensor],
+    shape: Any,
+) -> Tensor:
+    """``build(keys)``, in ``shape``. While it runs, it is on the session's list of waits."""
+    add_wait_list(tensor.graph)
+    instance = team.graph_instance(tensor.dtype, 1 if size is None else _SIZES)
     with _pinned(task_of(team.rank) + "/device:CPU:0"), roles.building(roles.Role.REDUCTION):
-        # While it runs, the collective is on the session's list of waits, under a fresh ticket.
+        keys = dict(
+            group_size=len(team.members),
+            group_key=team.key,
+            instance_key=instance if size is None else instance + 4 * size,
+            ordering_token=[],
+        )
         table = _wait_table()
         with tf.control_dependencies([tensor]):
             ticket = tf.raw_ops.RandomUniformInt(
@@ -89,19 +134,11 @@ def all_sum(team: Team, tensor: Tensor) -> Tensor:
             table_handle=table, keys=ticket, values=tf.constant([team.key], tf.int64)
         )
         with tf.control_dependencies([entered] + ([run_marker(team)] if team.lineage else [])):
-            if (
-                nbytes * (size - 2) <= _MAX_EXTRA_GATHER_BYTES * size
-                and nbytes * size <= _MAX_GATHERED_BYTES
-            ):
-                rows = tf.raw_ops.CollectiveGatherV2(input=tf.reshape(tensor, [1, count]), **keys)
-                # Unlike add_n and reduce_sum, these add in the same order on every machine.
-                total = tf.add(*tf.split(rows, 2)) if size == 2 else tf.cumsum(rows)[-1]
-            else:
-                total = reduce(tf.reshape(tensor, [count]), "Add", keys)
-        with tf.control_dependencies([total]):
+            result = build(keys)
+        with tf.control_dependencies([result]):
             done = tf.raw_ops.LookupTableRemoveV2(table_handle=table, keys=ticket)
         with tf.control_dependencies([done]):
-            return tf.reshape(total, tensor.shape)
+            return tf.reshape(result, shape)
 
 
 def reduce(tensor: Tensor, merge: str, keys: dict[str, Any], **options: Any) -> Tensor:

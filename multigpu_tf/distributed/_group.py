@@ -58,7 +58,11 @@ class Group(Member):
         self.local_rank = local_rank
         self.devices = list(devices)
         operations = Operations(
-            self._allgather_object, self._all_sum, self._watching, self.broadcast_variables
+            self._allgather_object,
+            self._all_sum,
+            functools.partial(_collectives.sized, team),
+            self._watching,
+            self.broadcast_variables,
         )
         super().__init__(
             GroupPeers(self.rank, self.size, devices, operations)

@@ -13,6 +13,7 @@ from multigpu_tf._merging.outputs import Merged
 from multigpu_tf._merging.peers import Peers
 from multigpu_tf._variables.slices import Partial
 from multigpu_tf.distributed._training import drift, sums
+from multigpu_tf.distributed._training.rows import SizedCollective
 
 T = TypeVar("T")
 
@@ -22,6 +23,7 @@ class Operations(NamedTuple):
 
     gather: Callable[[Any], list[Any]]
     all_sum: sums.AllSum
+    sized: SizedCollective
     watching: Callable[[], ContextManager[None]]
     broadcast_variables: Callable[[Session], None]
 
@@ -111,7 +113,9 @@ class GroupPeers(Peers):
     ) -> tuple[Sequence[Partial], Sequence[Tensor]]:
         kinds = sums.agree_on_kinds(self.gather, partials)
         with tf.device(self._host):
-            return sums.merge_gradients(self._group.all_sum, kinds, partials, extras)
+            return sums.merge_gradients(
+                self._group.all_sum, self._group.sized, kinds, partials, extras
+            )
 
 
 def _portable(error: Exception) -> tuple[type[Exception], str]:

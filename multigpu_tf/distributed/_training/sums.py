@@ -1,4 +1,4 @@
-"""Outputs and gradients over ranks, on top of a group's one in-graph operation: a sum."""
+"""Outputs and gradients over ranks, on top of a group's in-graph collectives."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from multigpu_tf._merging.peers import require_equal
 from multigpu_tf._merging.rules import ROWS
 from multigpu_tf._variables import packing, slices
 from multigpu_tf._variables.slices import Gradient, Partial, as_dtype
+from multigpu_tf.distributed._training.rows import RowSum, SizedCollective, is_large
 
 AllSum = Callable[[Tensor], Tensor]
 
@@ -90,20 +91,31 @@ def merge_outputs(
 
 
 def merge_gradients(
-    all_sum: AllSum, kinds: Sequence[str], partials: Sequence[Partial], extras: Sequence[Tensor]
+    all_sum: AllSum,
+    sized: SizedCollective,
+    kinds: Sequence[str],
+    partials: Sequence[Partial],
+    extras: Sequence[Tensor],
 ) -> tuple[list[Partial], list[Tensor]]:
-    """One collective per dtype. A sparse gradient travels dense, with the rows that it touches."""
+    """One collective per dtype. A large table's sparse gradient takes two more, of its rows.
+
+    A small table's travels dense, with a count of the rows that it touches.
+    """
     remaining = iter(kinds)
     plans = [[next(remaining) for _ in partial.variables] for partial in partials]
     wide = [slices.wide_dtype(v.dtype) for partial in partials for v in partial.variables]
     common = tf.float64 if tf.float64 in wide else tf.float32
     terms = [as_dtype(extra, common) for extra in extras]
+    row_sums = []
     for partial, plan in zip(partials, plans):
         if partial.weight is not None:
             terms.append(as_dtype(partial.weight, common))
         weight = None if partial.is_weighted else partial.weight
         for kind, gradient, variable in zip(plan, partial.gradients, partial.variables):
-            if kind != "none":
+            if kind == "rows":
+                row_sums.append(RowSum(slices.sum_of(gradient, weight), variable))
+                terms.append(row_sums[-1].overflows)
+            elif kind != "none":
                 terms.append(_weighted_dense(gradient, variable, weight))
             if kind == "sparse":
                 terms.append(_touched(gradient, variable))
@@ -116,7 +128,9 @@ def merge_gradients(
         gradients: list[Gradient] = []
         for kind, variable in zip(plan, partial.variables):
             gradient = None if kind == "none" else next(totals)
-            if kind == "sparse":
+            if kind == "rows":
+                gradient = row_sums.pop(0).total(sized, gradient)
+            elif kind == "sparse":
                 rows = tf.reshape(tf.where(next(totals) > 0), [-1])
                 shape = tf.constant(variable.shape.as_list(), tf.int64)
                 gradient = tf.IndexedSlices(tf.gather(gradient, rows), rows, shape)
@@ -132,18 +146,20 @@ def merge_gradients(
 
 
 def agree_on_kinds(gather: Callable[[Any], list[Any]], partials: Sequence[Partial]) -> list[str]:
-    """For each gradient, the form that serves all ranks: "dense", "sparse" or "none"."""
+    """For each gradient, the form that serves all ranks: "dense", "sparse", "rows" or "none"."""
     described, kinds = [], []
     for partial in partials:
         for gradient, variable in zip(partial.gradients, partial.variables):
             shape, dtype = variable.shape.as_list(), variable.dtype.base_dtype.name
             described.append((variable.op.name, shape, dtype, partial.weight is None))
-            sparse = slices.is_sparse(gradient)
-            kinds.append("none" if gradient is None else "sparse" if sparse else "dense")
+            if slices.is_sparse(gradient):
+                kinds.append("rows" if is_large(variable) else "sparse")
+            else:
+                kinds.append("none" if gradient is None else "dense")
     everyone = gather((described, kinds))
     require_equal("variables", [theirs for theirs, _ in everyone])
     return [
-        next(kind for kind in ("dense", "sparse", "none") if kind in found)
+        next(kind for kind in ("dense", "sparse", "rows", "none") if kind in found)
         for found in zip(*(theirs for _, theirs in everyone))
     ]
 
