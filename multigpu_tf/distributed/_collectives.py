@@ -89,6 +89,19 @@ def all_sum(team: Team, tensor: Tensor) -> Tensor:
     return _listed(team, tensor, None, add_up, tensor.shape)
 
 
+def nccl_sum(team: Team, device: str, tensor: Tensor) -> Tensor:
+    """As ``all_sum``, from one GPU of each rank. All ranks must start theirs in one order."""
+    if tensor.shape.num_elements() == 0:
+        return tensor
+
+    def add_up(keys: dict[str, Any]) -> Tensor:
+        # A group key stands for one set of devices.
+        keys = {**keys, "group_key": key_of("gpus", team.key)}
+        return reduce(tensor, "Add", keys, communication_hint="nccl")
+
+    return _listed(team, tensor, None, add_up, tensor.shape, device)
+
+
 def sized(team: Team, kind: str, tensor: Tensor, size: Tensor) -> Tensor:
     """The "Gather" or "Add" of a tensor whose shape varies between runs, but not between ranks.
 
@@ -110,12 +123,14 @@ def _listed(
     size: Tensor | None,
     build: Callable[[dict[str, Any]], Tensor],
     shape: Any,
+    device: str | None = None,
 ) -> Tensor:
     """``build(keys)``, in ``shape``. While it runs, it is on the session's list of waits."""
     add_wait_list(tensor.graph)
     instance = team.graph_instance(tensor.dtype, 1 if size is None else _SIZES)
-    with _pinned(task_of(team.rank) + "/device:CPU:0"), roles.building(roles.Role.REDUCTION):
-        keys = dict(
+    host = task_of(team.rank) + "/device:CPU:0"
+    with _pinned(host), roles.building(roles.Role.REDUCTION):
+        keys: dict[str, Any] = dict(
             group_size=len(team.members),
             group_key=team.key,
             instance_key=instance if size is None else instance + 4 * size,
@@ -134,10 +149,11 @@ def _listed(
             table_handle=table, keys=ticket, values=tf.constant([team.key], tf.int64)
         )
         with tf.control_dependencies([entered] + ([run_marker(team)] if team.lineage else [])):
-            result = build(keys)
+            with _pinned(device or host):
+                result = build(keys)
         with tf.control_dependencies([result]):
             done = tf.raw_ops.LookupTableRemoveV2(table_handle=table, keys=ticket)
-        with tf.control_dependencies([done]):
+        with tf.control_dependencies([done]), _pinned(device or host):
             return tf.reshape(result, shape)
 
 

@@ -57,9 +57,11 @@ class Group(Member):
         self.rank, self.size = self._channel.rank, self._channel.size
         self.local_rank = local_rank
         self.devices = list(devices)
+        uses_nccl = runtime and runtime.uses_nccl
         operations = Operations(
             self._allgather_object,
             self._all_sum,
+            functools.partial(_collectives.nccl_sum, team, devices[0]) if uses_nccl else None,
             functools.partial(_collectives.sized, team),
             self._watching,
             self.broadcast_variables,

@@ -6,11 +6,12 @@ import contextlib
 import threading
 from typing import Any, Iterator
 
-from multigpu_tf._checks import positive_number
+from multigpu_tf._checks import one_of, positive_number
 from multigpu_tf._devices import names as device_names
 from multigpu_tf._devices.names import Devices
 from multigpu_tf._graph.compat import tf
 from multigpu_tf.distributed._collectives import Team
+from multigpu_tf.distributed._communication import CHOICES
 from multigpu_tf.distributed._control.secret import Secret, find_token
 from multigpu_tf.distributed._environment import Place, find_place
 from multigpu_tf.distributed._group import Group
@@ -32,6 +33,7 @@ def join(
     rank: int | None = None,
     size: int | None = None,
     token: str | bytes | None = None,
+    communication: str = "auto",
 ) -> Any:
     """Joins the other processes of a job, as a context manager or a decorator.
 
@@ -48,6 +50,9 @@ def join(
         size: the number of processes.
         token: a secret that all ranks share; by default ``MULTIGPU_TF_TOKEN``. Only ranks with the
             same one meet. It does not guard TensorFlow's own server, which has no authentication.
+        communication: how gradients travel between ranks. ``"ring"`` is through host memory, and
+            so is ``"auto"``. ``"nccl"`` is from GPU to GPU, and has not been run on real ones; if
+            a rank has no CUDA GPU, it logs that and takes the ring.
 
     Raises:
         GroupError: a rank did not join in time.
@@ -60,7 +65,9 @@ def join(
     """
     if callable(devices):
         raise TypeError("as a decorator, join needs its parentheses: @join()")
-    return _join_later(devices, positive_number("timeout", timeout), address, rank, size, token)
+    timeout = positive_number("timeout", timeout)
+    one_of("communication", communication, CHOICES)
+    return _join_later(devices, timeout, address, rank, size, token, communication)
 
 
 @contextlib.contextmanager
@@ -71,14 +78,18 @@ def _join_later(
     rank: int | None,
     size: int | None,
     token: str | bytes | None,
+    communication: str,
 ) -> Iterator[Group]:
     # A decorated function reads the environment when it is called, not when it is defined.
-    with join_at(find_place(address, rank, size), devices, timeout, find_token(token)) as group:
+    place = find_place(address, rank, size)
+    with join_at(place, devices, timeout, find_token(token), communication) as group:
         yield group
 
 
 @contextlib.contextmanager
-def join_at(place: Place, devices: Devices, timeout: float, token: bytes | None) -> Iterator[Group]:
+def join_at(
+    place: Place, devices: Devices, timeout: float, token: bytes | None, communication: str
+) -> Iterator[Group]:
     global _current
     if _current is not None:
         raise RuntimeError("this process is in a group already: use distributed.current()")
@@ -87,7 +98,7 @@ def join_at(place: Place, devices: Devices, timeout: float, token: bytes | None)
         group = _alone(devices, place.local_rank or 0, closed)
     else:
         require_tensorflow_2()
-        runtime = Runtime(place, Secret(token, place.job), devices, timeout)
+        runtime = Runtime(place, Secret(token, place.job), devices, timeout, communication)
         group = Group(runtime.world, runtime, runtime.devices, runtime.local_rank, closed)
     _current, failure = group, None
     try:

@@ -12,9 +12,10 @@ import threading
 import traceback
 from typing import Any, Callable, Iterator, NamedTuple
 
-from multigpu_tf._checks import positive_number, whole_number
+from multigpu_tf._checks import one_of, positive_number, whole_number
 from multigpu_tf._devices.names import Devices
 from multigpu_tf.distributed import _gpus, _ray, _sockets
+from multigpu_tf.distributed._communication import CHOICES
 from multigpu_tf.distributed._environment import LOOPBACK, Address, Place
 from multigpu_tf.distributed._errors import GroupError, name_ranks
 from multigpu_tf.distributed._group import Group
@@ -39,6 +40,7 @@ def launch(
     address: str | None = None,
     max_failures: int = 0,
     timeout: float = 60,
+    communication: str = "auto",
 ) -> list[Any]:
     """Calls ``work(group)`` in ``workers`` processes that Ray Train places and restarts.
 
@@ -54,6 +56,7 @@ def launch(
             from its first line, so let ``fit`` resume from a checkpoint. Preemptions have a count
             of their own, with the same limit.
         timeout: the longest wait, in seconds, for another rank or for room on the cluster.
+        communication: as for ``join``.
 
     Returns:
         What ``work`` returned, by rank.
@@ -67,6 +70,7 @@ def launch(
     workers = whole_number("workers", workers)
     max_failures = whole_number("max_failures", max_failures, 0)
     timeout = positive_number("timeout", timeout)
+    one_of("communication", communication, CHOICES)
     _gpus.gpus_wanted(devices)  # A bad name must raise before Ray starts.
     require_tensorflow_2()
     ray = _ray.import_ray()
@@ -84,7 +88,7 @@ def launch(
         cleanup.enter_context(_own_interrupt_handler())
         directory = os.getcwd()
         trainer = DataParallelTrainer(
-            lambda: _run_worker(work, devices, timeout, directory, mailbox),
+            lambda: _run_worker(work, devices, timeout, communication, directory, mailbox),
             scaling_config=ray.train.ScalingConfig(
                 num_workers=workers,
                 use_gpu=gpus > 0,
@@ -109,6 +113,7 @@ def _run_worker(
     work: Callable[[Group], Any],
     devices: Devices,
     timeout: float,
+    communication: str,
     directory: str,
     mailbox: Any,
 ) -> None:
@@ -128,7 +133,7 @@ def _run_worker(
         host, port, token = ray.train.collective.broadcast_from_rank_zero(offer)
         place = Place(rank, size, context.get_local_rank(), Address(host, port), owns_gpus=True)
         try:
-            group = membership.enter_context(join_at(place, devices, timeout, token))
+            group = membership.enter_context(join_at(place, devices, timeout, token, communication))
             result = ray.cloudpickle.dumps(work(group))
         except BaseException as error:
             # Before leaving the group, as that makes the other ranks fail and Ray stop them all.

@@ -19,7 +19,7 @@ from multigpu_tf._devices import names as device_names
 from multigpu_tf._devices.config import session_config
 from multigpu_tf._devices.names import Devices
 from multigpu_tf._graph.compat import Graph, tf
-from multigpu_tf.distributed import _gpus, _sockets
+from multigpu_tf.distributed import _communication, _gpus, _sockets
 from multigpu_tf.distributed._collectives import Team, task_of
 from multigpu_tf.distributed._control.links import Links
 from multigpu_tf.distributed._control.meeting import meet
@@ -41,7 +41,9 @@ CLOSED = "the group is closed: its join() block has ended"
 
 
 class Runtime:
-    def __init__(self, place: Place, secret: Secret, devices: Devices, timeout: float) -> None:
+    def __init__(
+        self, place: Place, secret: Secret, devices: Devices, timeout: float, communication: str
+    ) -> None:
         self.secret = secret
         self.world = Team(range(place.size), place.rank)
         self._teams = {self.world.key: self.world}
@@ -54,9 +56,11 @@ class Runtime:
 
         self._links = Links(place, secret, timeout)
         try:
-            self._start_server(place, devices, gpus_wanted)
+            one_host = self._start_server(place, devices, gpus_wanted)
             self._host = HostGraph(self._server.target, self._session_config(None), place.rank)
-            self._links.exchange("listening")
+            # After this exchange every rank's server is listening.
+            offers = self._links.exchange(_communication.offer(communication, self.devices[0]))
+            self.uses_nccl = _communication.agree_on_nccl(offers, one_host)
         except BaseException as error:
             self._links.send({"failed": f"rank {place.rank} could not join: {describe(error)}"})
             self._disconnect()
@@ -71,7 +75,8 @@ class Runtime:
             self.close(error)
             raise
 
-    def _start_server(self, place: Place, devices: Devices, gpus: int | None) -> None:
+    def _start_server(self, place: Place, devices: Devices, gpus: int | None) -> bool:
+        """Returns whether all ranks are on this host."""
         with _sockets.reserved_port() as free_port:
             port = place.own_address.port if place.own_address else free_port
             layout = meet(self._links, place, port, gpus)
@@ -107,6 +112,7 @@ class Runtime:
         if layout.one_host:
             _sockets.keep_to_loopback(port)
         self._server.start()
+        return layout.one_host
 
     def _full_name(self, device: str) -> str:
         spec = device_names.parse(device)

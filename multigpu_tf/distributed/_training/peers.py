@@ -23,6 +23,7 @@ class Operations(NamedTuple):
 
     gather: Callable[[Any], list[Any]]
     all_sum: sums.AllSum
+    nccl_sum: sums.AllSum | None  # on the rank's first device, if the group uses NCCL
     sized: SizedCollective
     watching: Callable[[], ContextManager[None]]
     broadcast_variables: Callable[[Session], None]
@@ -112,9 +113,12 @@ class GroupPeers(Peers):
         self, partials: Sequence[Partial], extras: Sequence[Tensor] = ()
     ) -> tuple[Sequence[Partial], Sequence[Tensor]]:
         kinds = sums.agree_on_kinds(self.gather, partials)
-        with tf.device(self._host):
+        add_up, device = self._group.all_sum, self._host
+        if self._group.nccl_sum:
+            add_up, device = sums.in_turn(self._group.nccl_sum), self._devices[0]
+        with tf.device(device):
             return sums.merge_gradients(
-                self._group.all_sum, self._group.sized, kinds, partials, extras
+                add_up, self._group.sized, self._host, kinds, partials, extras
             )
 
 

@@ -46,6 +46,18 @@ def _rank_sum_gradient(op: Operation, gradient: Tensor, _: Tensor) -> list[Tenso
     return [None, differentiable_sum(all_sum, gradient)]
 
 
+def in_turn(all_sum: AllSum) -> AllSum:
+    """``all_sum``, each after the one before. NCCL hangs if the ranks start in different orders."""
+    totals: list[Tensor] = []
+
+    def add_up(local: Tensor) -> Tensor:
+        with tf.control_dependencies(totals[-1:]):
+            totals.append(all_sum(local))
+        return totals[-1]
+
+    return add_up
+
+
 def _fused_sum(add_up: AllSum, tensors: Sequence[Tensor]) -> list[Tensor]:
     """One collective per dtype."""
     totals: list[Tensor] = [None] * len(tensors)
@@ -93,6 +105,7 @@ def merge_outputs(
 def merge_gradients(
     all_sum: AllSum,
     sized: SizedCollective,
+    host: str,
     kinds: Sequence[str],
     partials: Sequence[Partial],
     extras: Sequence[Tensor],
@@ -113,7 +126,8 @@ def merge_gradients(
         weight = None if partial.is_weighted else partial.weight
         for kind, gradient, variable in zip(plan, partial.gradients, partial.variables):
             if kind == "rows":
-                row_sums.append(RowSum(slices.sum_of(gradient, weight), variable))
+                with tf.device(host):
+                    row_sums.append(RowSum(slices.sum_of(gradient, weight), variable))
                 terms.append(row_sums[-1].overflows)
             elif kind != "none":
                 terms.append(_weighted_dense(gradient, variable, weight))
@@ -129,7 +143,8 @@ def merge_gradients(
         for kind, variable in zip(plan, partial.variables):
             gradient = None if kind == "none" else next(totals)
             if kind == "rows":
-                gradient = row_sums.pop(0).total(sized, gradient)
+                with tf.device(host):
+                    gradient = row_sums.pop(0).total(sized, gradient)
             elif kind == "sparse":
                 rows = tf.reshape(tf.where(next(totals) > 0), [-1])
                 shape = tf.constant(variable.shape.as_list(), tf.int64)
