@@ -57,8 +57,10 @@ SIGNATURES = {
 }
 DISTRIBUTED = {
     "current": "",
-    "join": "devices=None, timeout=60, *, address=None, rank=None, size=None, token=None",
-    "launch": "work, workers=1, devices=None, *, address=None, max_failures=0, timeout=60",
+    "join": "devices=None, timeout=60, *, address=None, rank=None, size=None, token=None, "
+    "communication='auto'",
+    "launch": "work, workers=1, devices=None, *, address=None, max_failures=0, timeout=60, "
+    "communication='auto'",
     "Group": None,  # only the library makes these two
     "GroupError": None,
     "Group.session": "self, graph=None, config=None",
