@@ -48,7 +48,8 @@ def task_owns_gpus() -> bool:
             r"gres[/:]gpu(?::[^,:=]+)?[:=](\d+)(?=,|$)", os.environ.get("SLURM_TRES_PER_TASK", "")
         ) or re.findall(r"(\d+)(?=,|$)", os.environ.get("SLURM_GPUS_PER_TASK", ""))
     # The variables may be the job's, while this step was started without the binding.
-    seen = len(os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    seen = len(visible.split(",")) if visible else int(_find(r"(\d+)", "SLURM_GPUS_ON_NODE") or 1)
     return seen <= sum(map(int, counts))
 
 

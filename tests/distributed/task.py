@@ -21,8 +21,8 @@ def main(folder):
                 gpu_towers=sum("GPU" in device for device in group.devices),
             )
     # Which of the launcher's GPUs this rank would take, even where TensorFlow finds none.
-    seen = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    if claim.called and len(seen) > 1:
+    seen = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3").split(",")
+    if "SLURM_GPUS_ON_NODE" in os.environ:
         report["gpus"] = [seen[n] for n in _gpus.own_gpus(len(seen), *claim.call_args[0])]
     Path(folder, f"{os.getpid()}.json").write_text(json.dumps(report))
 

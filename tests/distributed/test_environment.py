@@ -97,6 +97,8 @@ def test_a_task_is_not_taken_for_a_shell(place):
         ("GPUS_PER_TASK=2", "0,1", True),
         ("GPUS_PER_TASK=a100:2", "0,1", True),
         ("GPUS_PER_TASK=2", "0,1,2,3", False),
+        ("GPUS_PER_TASK=2", "", True),
+        ("GPUS_PER_TASK=2 GPUS_ON_NODE=4", "", False),
         ("GPUS_PER_TASK=2 GPU_BIND=none", "0,1", False),
         ("TRES_PER_TASK=gres:gpu:2", "0,1", True),
         ("TRES_PER_TASK=cpu:4,gres/gpu:2", "0,1", True),
