@@ -54,9 +54,9 @@ class Program:
         self.peers, self.batch_size, self.feed = peers, batch_size, feed
         share, devices = peers.share(batch_size), variables.devices
         optimizers = [type(entry.optimizer.given).__name__ for entry in entries]
-        peers.require_same(
-            "settings", [batch_size, feed, jit == "auto", *optimizers, *map(str, options[3:])]
-        )
+        settings = dict(batch_size=batch_size, feed=feed, optimizer=optimizers)
+        settings.update(zip(options._fields[3:], options[3:]), auto_jit=jit == "auto")
+        peers.require_same("settings", [f"{name}={value}" for name, value in settings.items()])
 
         # With a graph seed, an op's seed depends on the number of ops before it. Building both
         # supplies first makes the model's seeds the same for every feed.
@@ -92,6 +92,7 @@ class Program:
         with tf.name_scope("mg_evaluate"):
             self.evaluation = Evaluation(model, step, supply, peers, bool(self.model_state))
         self.copy_leaders_variables = peers.variable_copier()
+        self.check_drift = peers.drift_check([v for o in step.objectives for v in o.variables])
 
     def loops_on(self, supply: Supply) -> list[Loop]:
         """The forms of the loop on one supply. The example tells which to build beforehand."""

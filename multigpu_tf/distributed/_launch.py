@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import pickle
+import secrets
 import signal
 import tempfile
 import threading
 import traceback
 from typing import Any, Callable, Iterator, NamedTuple
 
-from multigpu_tf._checks import positive_number, whole_number
+from multigpu_tf._checks import one_of, positive_number, whole_number
 from multigpu_tf._devices.names import Devices
 from multigpu_tf.distributed import _gpus, _ray, _sockets
+from multigpu_tf.distributed._communication import CHOICES
 from multigpu_tf.distributed._environment import LOOPBACK, Address, Place
 from multigpu_tf.distributed._errors import GroupError, name_ranks
 from multigpu_tf.distributed._group import Group
 from multigpu_tf.distributed._join import join_at, require_tensorflow_2
-
-# Ray Train gives up one attempt to place the workers after this long.
-_PLACEMENT_SECONDS = 60
 
 
 class _Report(NamedTuple):
@@ -42,6 +40,7 @@ def launch(
     address: str | None = None,
     max_failures: int = 0,
     timeout: float = 60,
+    communication: str = "auto",
 ) -> list[Any]:
     """Calls ``work(group)`` in ``workers`` processes that Ray Train places and restarts.
 
@@ -49,12 +48,15 @@ def launch(
         work: it and its result must be fit for ``cloudpickle``; build graphs inside it.
         workers: the number of ranks.
         devices: each worker's own: a count, a list of names, or None for an equal share of the
-            cluster's GPUs. GPUs are reserved if the cluster has any.
+            cluster's GPUs. GPUs are reserved if the cluster has any, or its autoscaler can add
+            them, or the list names one.
         address: a Ray cluster, or ``"auto"``. By default the one this process is connected to, or
             ``RAY_ADDRESS``, or else a local Ray that lasts for this call.
         max_failures: how often all workers are started again after one fails. ``work`` then runs
-            from its first line, so let ``fit`` resume from a checkpoint.
+            from its first line, so let ``fit`` resume from a checkpoint. Preemptions have a count
+            of their own, with the same limit.
         timeout: the longest wait, in seconds, for another rank or for room on the cluster.
+        communication: as for ``join``.
 
     Returns:
         What ``work`` returned, by rank.
@@ -68,15 +70,15 @@ def launch(
     workers = whole_number("workers", workers)
     max_failures = whole_number("max_failures", max_failures, 0)
     timeout = positive_number("timeout", timeout)
-    wanted = _gpus.gpus_wanted(devices)
+    one_of("communication", communication, CHOICES)
+    _gpus.gpus_wanted(devices)  # A bad name must raise before Ray starts.
     require_tensorflow_2()
     ray = _ray.import_ray()
     # Ray's TensorflowTrainer is this plus TF_USE_LEGACY_KERAS=1, which would change `tf.keras`.
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
     with _ray.connected(address, workers) as local, contextlib.ExitStack() as cleanup:
-        node_gpus = [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]]
-        gpus = _ray.gpus_per_worker(node_gpus, wanted, workers, fixed=local)
+        gpus = _ray.gpus_to_reserve(devices, workers, fixed=local)
         # On this node, so that it outlives any worker's.
         here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
             ray.get_runtime_context().get_node_id(), soft=True
@@ -86,7 +88,7 @@ def launch(
         cleanup.enter_context(_own_interrupt_handler())
         directory = os.getcwd()
         trainer = DataParallelTrainer(
-            lambda: _run_worker(work, devices, timeout, directory, mailbox),
+            lambda: _run_worker(work, devices, timeout, communication, directory, mailbox),
             scaling_config=ray.train.ScalingConfig(
                 num_workers=workers,
                 use_gpu=gpus > 0,
@@ -95,10 +97,7 @@ def launch(
             run_config=ray.train.RunConfig(
                 # Ray Train's own records. It is given no checkpoint, so no other node writes here.
                 storage_path=cleanup.enter_context(tempfile.TemporaryDirectory()),
-                failure_config=ray.train.FailureConfig(
-                    max_failures=max_failures,
-                    controller_failure_limit=math.ceil(timeout / _PLACEMENT_SECONDS) - 1,
-                ),
+                failure_config=_ray.failure_config(max_failures, timeout),
             ),
         )
         try:
@@ -114,6 +113,7 @@ def _run_worker(
     work: Callable[[Group], Any],
     devices: Devices,
     timeout: float,
+    communication: str,
     directory: str,
     mailbox: Any,
 ) -> None:
@@ -128,10 +128,12 @@ def _run_worker(
     with _sockets.reserved_port() as port, contextlib.ExitStack() as membership:
         one_host = context.get_local_world_size() == size
         host = LOOPBACK if one_host else ray.util.get_node_ip_address()
-        address = Address(*ray.train.collective.broadcast_from_rank_zero((host, port)))
-        place = Place(rank, size, context.get_local_rank(), address, owns_gpus=True)
+        # Each attempt has its own token, which also keeps out a worker left from the last.
+        offer = (host, port, secrets.token_bytes(32))
+        host, port, token = ray.train.collective.broadcast_from_rank_zero(offer)
+        place = Place(rank, size, context.get_local_rank(), Address(host, port), owns_gpus=True)
         try:
-            group = membership.enter_context(join_at(place, devices, timeout))
+            group = membership.enter_context(join_at(place, devices, timeout, token, communication))
             result = ray.cloudpickle.dumps(work(group))
         except BaseException as error:
             # Before leaving the group, as that makes the other ranks fail and Ray stop them all.
@@ -140,6 +142,9 @@ def _run_worker(
             with contextlib.suppress(Exception):
                 pickled = ray.cloudpickle.dumps(error)
             mailbox.put(tuple(_Report(kind, rank, pickled, traceback.format_exc())))
+            if kind == "echo":
+                # To unpickle a GroupError, Ray's controller would first import TensorFlow.
+                raise RuntimeError(str(error)) from None
             raise
     mailbox.put(tuple(_Report("result", rank, result)))
 

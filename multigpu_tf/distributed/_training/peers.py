@@ -12,7 +12,8 @@ from multigpu_tf._graph.compat import Session, Tensor, Variable, tf
 from multigpu_tf._merging.outputs import Merged
 from multigpu_tf._merging.peers import Peers
 from multigpu_tf._variables.slices import Partial
-from multigpu_tf.distributed._training import sums
+from multigpu_tf.distributed._training import drift, sums
+from multigpu_tf.distributed._training.rows import SizedCollective
 
 T = TypeVar("T")
 
@@ -22,6 +23,8 @@ class Operations(NamedTuple):
 
     gather: Callable[[Any], list[Any]]
     all_sum: sums.AllSum
+    nccl_sum: sums.AllSum | None  # on the rank's first device, if the group uses NCCL
+    sized: SizedCollective
     watching: Callable[[], ContextManager[None]]
     broadcast_variables: Callable[[Session], None]
 
@@ -71,11 +74,8 @@ class GroupPeers(Peers):
 
     def variable_copier(self) -> Callable[[Session], None]:
         # Equal fingerprints show that there is nothing to copy.
-        with tf.name_scope("mg_fingerprints"), tf.device(self._host):
-            fingerprints = {
-                variable.op.name: tf.fingerprint(tf.reshape(variable, [1, -1]))
-                for variable in tf.global_variables()
-            }
+        with tf.device(self._host):
+            fingerprints = drift.fingerprints(tf.global_variables())
 
         def copy(sess: Session) -> None:
             mine = None
@@ -86,6 +86,10 @@ class GroupPeers(Peers):
                 self._group.broadcast_variables(sess)
 
         return copy
+
+    def drift_check(self, variables: Sequence[Variable]) -> Callable[[Session], None]:
+        with tf.device(self._host):
+            return drift.DriftCheck(variables, self.rank, self.gather)
 
     def batch_sum(self, local: Tensor) -> Tensor:
         return sums.differentiable_sum(self._group.all_sum, local)
@@ -109,8 +113,13 @@ class GroupPeers(Peers):
         self, partials: Sequence[Partial], extras: Sequence[Tensor] = ()
     ) -> tuple[Sequence[Partial], Sequence[Tensor]]:
         kinds = sums.agree_on_kinds(self.gather, partials)
-        with tf.device(self._host):
-            return sums.merge_gradients(self._group.all_sum, kinds, partials, extras)
+        add_up, device = self._group.all_sum, self._host
+        if self._group.nccl_sum:
+            add_up, device = sums.in_turn(self._group.nccl_sum), self._devices[0]
+        with tf.device(device):
+            return sums.merge_gradients(
+                add_up, self._group.sized, self._host, kinds, partials, extras
+            )
 
 
 def _portable(error: Exception) -> tuple[type[Exception], str]:
