@@ -6,7 +6,7 @@ from typing import Any, Iterator, Mapping, Sequence
 
 from multigpu_tf._checks import warn
 from multigpu_tf._graph import compat, walk
-from multigpu_tf._graph.compat import Operation, tf
+from multigpu_tf._graph.compat import Operation, Tensor, tf
 from multigpu_tf._merging.outputs import Merged
 from multigpu_tf._merging.rules import FIRST, MEAN, ROWS, SUM
 from multigpu_tf._partition.analysis import Analysis
@@ -39,7 +39,11 @@ def _problems(tower: Tower, outputs: Mapping[str, Merged]) -> Iterator[str]:
     compared = {name: output for name, output in outputs.items() if output.rule is not FIRST}
     returned = [(name, t) for name, output in compared.items() for t in output.returned[0]]
     updates = [getattr(update, "op", update) for update in tower.updates]
-    analysis = Analysis([(column, 0) for column in tower.columns.values()], are_aligned=True)
+    inputs: dict[str, tuple[Tensor, int | None]] = {t.name: (t, 0) for t in tower.columns.values()}
+    for tensor in tower.inputs:  # a sparse tensor's shape holds no data
+        if not tensor.shape.is_fully_defined():
+            inputs.setdefault(tensor.name, (tensor, None))
+    analysis = Analysis(list(inputs.values()), are_aligned=True)
     # A sum over all towers is what one device would have.
     analysis.reader.given.update(stand_in.op for stand_in in tower.sums)
     try:

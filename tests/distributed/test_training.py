@@ -391,3 +391,25 @@ def test_one_ranks_on_epoch_stops_all(group):
     with start(group) as sess:
         history = trainer.fit(sess, data, 5, on_epoch=lambda _: group.rank == 1)
     assert len(history["loss"]) == 1
+
+
+@on_ranks(2)
+def test_data_sets_metrics_and_carried_state_on_uneven_ranks(group):
+    def tower(shard):
+        total = shard["total"] + shard["y"]
+        recall = mg.Metric(v1.metrics.recall, shard["y"] > 0, shard["x"][:, 0] > 0)
+        return {**mlp(shard), "total": total, "recall": recall}
+
+    parts = parts_of(14, 5)
+    own = v1.data.Dataset.from_tensor_slices(parts[group.rank]).batch(4)
+    trainer = mg.Trainer(tower, adam(), own, 8, group=group, carry={"total": np.float64(0)})
+    with start(group) as sess:
+        history = trainer.fit(sess, own, 2, validation=own)
+        weights, totals = agreed_weights(group, sess), trainer.predict(sess, own, "total")["total"]
+    assert history.path.startswith("the loop")
+    assert_same_weights(weights, train_plainly(mlp, adam(), global_batches(parts, 8, 2)))
+    rows, y = mg.concatenate(parts), parts[group.rank]["y"]
+    assert_allclose(
+        history["recall"] + history["val_recall"], np.mean(rows["x"][rows["y"] > 0, 0] > 0), 1e-6
+    )
+    assert_allclose(totals, [y[row::-4].sum() for row in range(len(y))])
