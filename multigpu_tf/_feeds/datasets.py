@@ -9,6 +9,7 @@ import numpy as np
 
 from multigpu_tf._feeds import columns
 from multigpu_tf._feeds.columns import AnyTensor, Column
+from multigpu_tf._feeds.order import Part
 from multigpu_tf._feeds.runner import Runner
 from multigpu_tf._feeds.schema import Schema
 from multigpu_tf._feeds.shards import cuts, same_rows
@@ -19,6 +20,7 @@ from multigpu_tf._jagged import arrays_of
 
 # One call stages more batches while it is this quick, so a slow data set holds none back.
 _CALL_SECONDS = 0.01
+_NOTES = 3
 
 
 class Pipe:
@@ -29,39 +31,57 @@ class Pipe:
     """
 
     def __init__(
-        self, dataset: Any, schema: Schema, towers: int, stage: Callable[[list[Tensor]], Operation]
+        self,
+        dataset: Any,
+        schema: Schema,
+        towers: int,
+        stage: Callable[[list[Tensor]], Operation],
+        part: Part | None,
     ) -> None:
-        self.dataset = dataset
+        self.dataset, self.no_rows = dataset, schema.no_rows()
         iterator = tf.data.make_initializable_iterator(dataset)
         self.restart = iterator.initializer
         self.count, self.keeps = tf.placeholder(tf.int32, []), tf.placeholder(tf.bool, [])
 
-        def stage_next(_: Tensor, sizes: Tensor) -> list[Tensor]:
+        def stage_next(_: Tensor, notes: Tensor) -> list[Tensor]:
             optional = tf.data.experimental.get_next_as_optional(iterator)
             has_batch = optional.has_value()
-            ended, goes_on = map(tf.identity, compat.switch(sizes, has_batch))
+            ended, goes_on = map(tf.identity, compat.switch(notes, has_batch))
             with tf.control_dependencies([goes_on]):
                 parts, rows = _checked(schema, optional.get_value())
-            left_out, taken = map(tf.identity, compat.switch(rows, self.keeps & (rows > 0)))
+                first, own, mark = 0, rows, rows
+                if part is not None:
+                    first, stop = part.edges(rows, tf.minimum, tf.maximum)
+                    own, mark = stop - first, _mark(schema, parts)
+            left_out, taken = map(tf.identity, compat.switch(own, self.keeps & (own > 0)))
             put = stage(
                 [
-                    part
+                    piece
                     for start, stop in cuts(taken, towers)[0]
                     for name, column in schema.columns.items()
-                    for part in column.cut(parts[name], start, stop)
+                    for piece in column.cut(parts[name], first + start, first + stop)
                 ]
             )
             with tf.control_dependencies([put]):
                 staged = tf.identity(taken)
-            more = tf.concat([goes_on, [compat.merge([left_out, staged])]], 0)
+            more = tf.concat([goes_on, [rows, compat.merge([left_out, staged]), mark]], 0)
             return [has_batch, compat.merge([ended, more])]
 
-        # The rows of each batch that was read; fewer than `count` at the end of the data.
-        _, self.sizes = compat.while_loop(
-            lambda goes_on, sizes: goes_on & (tf.size(sizes) < self.count),
+        # For each batch that was read, its rows, those of them that are this rank's, and a number
+        # that tells it from others. There are fewer than `count` at the end of the data.
+        _, self.notes = compat.while_loop(
+            lambda goes_on, notes: goes_on & (tf.size(notes) < _NOTES * self.count),
             stage_next,
             [tf.constant(True), tf.placeholder_with_default(np.zeros(0, np.int32), [None])],
         )
+        self.is_shared = part is not None
+
+
+def _mark(schema: Schema, parts: dict[Any, list[Tensor]]) -> Tensor:
+    """A hash of each column's first row."""
+    heads = [t for name, column in schema.columns.items() for t in column.cut(parts[name], 0, 1)]
+    text = tf.strings.join([tf.io.serialize_tensor(head) for head in heads])
+    return tf.cast(tf.strings.to_hash_bucket_fast(text, 2**31 - 1), tf.int32)
 
 
 def _checked(schema: Schema, batch: Any) -> tuple[dict[Any, list[Tensor]], Tensor]:
@@ -146,19 +166,27 @@ class Piped(Stream):
     def open(self, skip: int = 0) -> Iterator[Any]:
         pipe, runner = self._pipe, self._runner()
 
-        def read(count: int, keeps: bool) -> list[int]:
+        def read(count: int, keeps: bool) -> list[list[int]]:
             values = [np.array(count, np.int32), np.array(keeps)]
-            return runner.run(pipe.sizes, [pipe.count, pipe.keeps], values).tolist()
+            return (
+                runner.run(pipe.notes, [pipe.count, pipe.keeps], values)
+                .reshape(-1, _NOTES)
+                .tolist()
+            )
 
         runner.run(pipe.restart)
         number, count, has_ended = 0, 1, False
         while not has_ended:
             is_kept, started = number >= skip, time.perf_counter()
             asked = count if is_kept else min(skip - number, 256)
-            sizes = read(asked, is_kept)
+            notes = read(asked, is_kept)
             is_quick = time.perf_counter() - started < _CALL_SECONDS
             count = min(2 * count, self.most) if is_quick else max(count // 2, 1)
-            has_ended = len(sizes) < asked
-            number += sum(map(bool, sizes))
-            yield from (Ticket(rows) for rows in sizes if rows and is_kept)
+            has_ended = len(notes) < asked
+            for rows, own, mark in notes:
+                number += bool(rows)
+                if rows and is_kept:
+                    if pipe.is_shared and number == skip + 1:
+                        self.first_mark = f"a first batch of digest {mark:x}"
+                    yield Ticket(own) if own else pipe.no_rows
         self.require_batches(number, skip)

@@ -4,15 +4,44 @@ from __future__ import annotations
 
 import random
 import threading
-from typing import Iterator
+from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 
+from multigpu_tf._batches import shard_sizes
 from multigpu_tf._checks import whole_number
 
 # One generator, reseeded: making a new one shows in the time of a short epoch.
 _generator = np.random.RandomState(0)
 _lock = threading.Lock()
+
+
+class Part(NamedTuple):
+    """One rank's stretch of each batch, where all ranks hold all rows.
+
+    A short batch fills the ranks in turn, so that a row stays with its place's carried state.
+    """
+
+    rank: int
+    ranks: int
+    batch_size: int
+
+    def places(self) -> slice:
+        """In a batch of ``batch_size`` rows or fewer."""
+        sizes = shard_sizes(self.batch_size, self.ranks)
+        return slice(sum(sizes[: self.rank]), sum(sizes[: self.rank + 1]))
+
+    def of_order(self, order: np.ndarray) -> np.ndarray:
+        full = len(order) - len(order) % self.batch_size
+        taken = order[:full].reshape(-1, self.batch_size)[:, self.places()]
+        return np.concatenate([taken.ravel(), order[full:][self.places()]])
+
+    def edges(self, rows: Any, least: Any = min, most: Any = max) -> tuple[Any, Any]:
+        """Start and stop in a batch of any size. For a tensor, pass TensorFlow's min and max."""
+        room = most(rows, self.batch_size)
+        size, extra = room // self.ranks, room % self.ranks
+        start, stop = (least(r * size + least(r, extra), rows) for r in (self.rank, self.rank + 1))
+        return start, stop
 
 
 def choose_seed(seed: int | None) -> int:

@@ -10,6 +10,7 @@ from typing import Any, Callable, Generator, Iterator, Mapping
 import numpy as np
 
 from multigpu_tf._feeds.buffers import Buffer
+from multigpu_tf._feeds.order import Part
 from multigpu_tf._feeds.schema import Schema
 from multigpu_tf._feeds.shards import Shards, full_shards, layout, layout_placeholder
 from multigpu_tf._feeds.sources import Arrays, Source
@@ -89,7 +90,12 @@ class ResidentSupply(Supply):
         return np.hstack([plan, *[plan[:, :1]] * fillers]) if fillers else plan
 
     def source(
-        self, data: Any, epochs: int, allow_empty: bool = False, schema: Schema | None = None
+        self,
+        data: Any,
+        epochs: int,
+        allow_empty: bool = False,
+        schema: Schema | None = None,
+        part: Part | None = None,
     ) -> Source:
         source = (
             None if compat.is_dataset(data) else super().source(data, epochs, allow_empty, schema)

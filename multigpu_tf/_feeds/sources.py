@@ -11,6 +11,7 @@ import numpy as np
 
 from multigpu_tf._batches import Batch, row_count
 from multigpu_tf._columns import LazyColumn
+from multigpu_tf._feeds.order import Part
 from multigpu_tf._feeds.schema import Schema
 from multigpu_tf._graph.compat import tf
 from multigpu_tf._jagged import arrays_of
@@ -42,18 +43,31 @@ class Arrays:
 
     def digest(self) -> str:
         """Tells other or reordered rows apart, by a sample of them."""
-        rows = np.linspace(0, self.rows - 1, min(self.rows, _SAMPLE_ROWS)).astype(np.int64)
-        digest, sample = hashlib.sha256(), self._schema.take(self.columns, rows)
-        for column in (a for name in sorted(sample, key=str) for a in arrays_of(sample[name])):
-            is_text = column.dtype == object
-            digest.update(
-                b"".join(map(tf.compat.as_bytes, column.flat)) if is_text else column.tobytes()
-            )
-        return digest.hexdigest()[:16]
+        return _digest(self._schema, self.columns)
+
+
+def _digest(schema: Schema, batch: Batch) -> str:
+    count = row_count(batch)
+    rows = np.linspace(0, count - 1, min(count, _SAMPLE_ROWS)).astype(np.int64)
+    digest, sample = hashlib.sha256(), schema.take(batch, rows)
+    for column in (a for name in sorted(sample, key=str) for a in arrays_of(sample[name])):
+        is_text = column.dtype == object
+        digest.update(
+            b"".join(map(tf.compat.as_bytes, column.flat)) if is_text else column.tobytes()
+        )
+    return digest.hexdigest()[:16]
 
 
 class Stream:
-    def __init__(self, schema: Schema, data: Any, epochs: int, allow_empty: bool) -> None:
+    """Attributes:
+    first_mark: with a ``part``, tells the first batch since ``open`` from another, once it is read.
+    """
+
+    first_mark: str | None = None
+
+    def __init__(
+        self, schema: Schema, data: Any, epochs: int, allow_empty: bool, part: Part | None
+    ) -> None:
         kind = type(data)
         if kind.__module__.startswith("tensorflow") and "Numpy" not in kind.__name__:
             raise ValueError(
@@ -79,7 +93,7 @@ class Stream:
             )
         self._schema = schema
         self._data = data
-        self._allow_empty = allow_empty
+        self._allow_empty, self._part = allow_empty, part
 
     def open(self, skip: int = 0) -> Iterator[Batch]:
         """One epoch's checked batches, less the first ``skip``."""
@@ -94,6 +108,11 @@ class Stream:
                 checked = batch if is_exact else self._schema.check(batch, self._allow_empty)
             except ValueError as error:
                 raise ValueError(f"batch {number} of the stream: {error}") from None
+            if self._part is not None:
+                if number == skip + 1:
+                    self.first_mark = f"a first batch of digest {_digest(self._schema, checked)}"
+                yield self._schema.take(checked, np.arange(*self._part.edges(row_count(checked))))
+                continue
             # A copy, because the stream may refill its arrays while this batch still waits.
             yield self._schema.copy(checked)
         self.require_batches(number, skip)
@@ -108,10 +127,12 @@ class Stream:
 Source = Union[Arrays, Stream]
 
 
-def as_source(schema: Schema, data: Any, epochs: int, allow_empty: bool = False) -> Source:
+def as_source(
+    schema: Schema, data: Any, epochs: int, allow_empty: bool = False, part: Part | None = None
+) -> Source:
     if schema.nesting.is_batch(data):
         return Arrays(schema, data, allow_empty)
-    return Stream(schema, data, epochs, allow_empty)
+    return Stream(schema, data, epochs, allow_empty, part)
 
 
 def _is_on_disk(array: Any) -> bool:

@@ -13,6 +13,7 @@ from multigpu_tf._batches import Batch
 from multigpu_tf._devices import names as device_names
 from multigpu_tf._feeds.blocks import batches_in_a_block
 from multigpu_tf._feeds.datasets import Pipe, Piped
+from multigpu_tf._feeds.order import Part
 from multigpu_tf._feeds.prefetch import Prefetch
 from multigpu_tf._feeds.runner import Runner
 from multigpu_tf._feeds.schema import Schema
@@ -43,7 +44,7 @@ class StagedSupply(Supply):
         by_tower = [[column.placeholders() for column in columns] for _ in self.devices]
         self._widths = list(map(len, by_tower[0]))
         self._inputs = tf.nest.flatten(by_tower)
-        self._pipes: dict[tuple[int, tuple[str, ...]], Pipe] = {}
+        self._pipes: dict[tuple[int, tuple[str, ...], Part | None], Pipe] = {}
         self._has_tickets = False
 
         self._on_host, self._on_towers = _area(self._inputs), []
@@ -118,12 +119,17 @@ class StagedSupply(Supply):
         return plan, shards_at
 
     def source(
-        self, data: Any, epochs: int, allow_empty: bool = False, schema: Schema | None = None
+        self,
+        data: Any,
+        epochs: int,
+        allow_empty: bool = False,
+        schema: Schema | None = None,
+        part: Part | None = None,
     ) -> Source:
         if not compat.is_dataset(data):
-            return super().source(data, epochs, allow_empty, schema)
+            return super().source(data, epochs, allow_empty, schema, part)
         schema = schema or self.schema
-        key = id(data), tuple(schema.needed)
+        key = id(data), tuple(schema.needed), part
         if key not in self._pipes:
             if compat.graph_of_dataset(data) is not self._graph:
                 raise ValueError(
@@ -131,7 +137,7 @@ class StagedSupply(Supply):
                 )
             with compat.extending(self._graph), roles.building(roles.Role.INPUT):
                 with tf.device(device_names.host_of(self.devices[0])):
-                    self._pipes[key] = Pipe(data, schema, len(self.devices), self._stage)
+                    self._pipes[key] = Pipe(data, schema, len(self.devices), self._stage, part)
         most = min(batches_in_a_block(self), _MOST_BATCHES_A_CALL)
         return Piped(self._pipes[key], self._ticket_runner, most, allow_empty)
 

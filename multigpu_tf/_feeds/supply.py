@@ -8,6 +8,7 @@ import threading
 from typing import Any, Callable, Generator, Iterator, NamedTuple
 
 from multigpu_tf._devices import names as device_names
+from multigpu_tf._feeds.order import Part
 from multigpu_tf._feeds.runner import Runner
 from multigpu_tf._feeds.schema import Schema
 from multigpu_tf._feeds.shards import Shards
@@ -41,10 +42,15 @@ class Supply(abc.ABC):
             self.shards = self._build()
 
     def source(
-        self, data: Any, epochs: int, allow_empty: bool = False, schema: Schema | None = None
+        self,
+        data: Any,
+        epochs: int,
+        allow_empty: bool = False,
+        schema: Schema | None = None,
+        part: Part | None = None,
     ) -> Source:
         """``data``, checked. ``schema`` may ask for fewer columns than the supply's own."""
-        return as_source(schema or self.schema, data, epochs, allow_empty)
+        return as_source(schema or self.schema, data, epochs, allow_empty, part)
 
     def attach(self, sess: Session) -> None:
         """Raises unless ``sess`` can run this supply."""

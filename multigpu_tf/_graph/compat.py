@@ -42,7 +42,6 @@ Graph = Any
 IS_V1 = tensorflow.__version__.startswith("1.")
 _stateful: dict[str, bool] = {}
 _extension_lock = threading.RLock()
-_frame_numbers = itertools.count()
 _seeds_taken: weakref.WeakKeyDictionary[Graph, Iterator[int]] = weakref.WeakKeyDictionary()
 StagingArea = _data_flow.StagingArea
 
@@ -338,11 +337,6 @@ def branches_keep_effects() -> Iterator[None]:
     finally:
         graph._add_control_dependencies = before
         _control_flow_util.ENABLE_CONTROL_FLOW_V2 = was_v2
-
-
-def unique_frame_name(graph: Graph, name: str) -> str:
-    """A name that no loop has. It takes none from the graph, which may be finalized."""
-    return f"{name}_{graph.version}_{next(_frame_numbers)}"
 
 
 def while_loop(

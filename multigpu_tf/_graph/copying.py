@@ -66,7 +66,8 @@ class Copy:
         self._values: dict[str, np.ndarray] = {}  # get an op only if one reads them
         self._constants: dict[object, Tensor] = {}
         self._device = device
-        self._frame_suffix = f"_{tf.get_default_graph().version}"
+        # Collectives in a loop need its name to be the same on all ranks, whose other ops differ.
+        self._frame_suffix = "_" + tf.get_default_graph().unique_name("copy")
         # An op after a Switch may not run, which a constant in its place would hide.
         conditional: set[Operation] = set()
         for op in walk.in_order(ops):

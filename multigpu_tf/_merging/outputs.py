@@ -96,6 +96,7 @@ class Merged(NamedTuple):
     weight_parts: Sequence[Tensor] = ()  # by tower, of a `Mean`
     returned: Sequence[Sequence[Tensor]] = ()  # by tower, the value and any weight as given
     axis: int = 0  # of a per-row output: where its rows are
+    is_reported: bool = True  # False if it covers all ranks' rows, and another rank reports it
 
 
 def merge(name: str, values: Sequence[Any], portions: Sequence[Portion], rows: Any) -> Merged:

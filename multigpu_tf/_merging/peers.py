@@ -7,7 +7,7 @@ import numbers
 from typing import Any, Callable, ContextManager, Mapping, Sequence, TypeVar
 
 from multigpu_tf._devices.names import Devices
-from multigpu_tf._graph.compat import Session, Tensor, Variable
+from multigpu_tf._graph.compat import Session, Tensor, Variable, tf
 from multigpu_tf._merging.outputs import Merged
 from multigpu_tf._variables.slices import Partial
 
@@ -19,7 +19,7 @@ class Peers:
 
     rank, size = 0, 1
     may_lack_rows = False  # whether other ranks can make up for data that has no rows
-    can_save_alone = True  # whether a checkpoint needs nothing from another rank
+    is_alone = True
 
     def __init__(self, devices: Sequence[str] = ()) -> None:
         self._devices = list(devices)
@@ -37,6 +37,10 @@ class Peers:
     def share(self, batch_size: int) -> int:
         """This rank's rows of a full batch."""
         return batch_size
+
+    def compressing(self, dtype: str | None) -> Peers:
+        """The same peers, between which gradients cross in a type of half precision."""
+        return self
 
     # On the host. Every rank must make the same calls.
 
@@ -81,6 +85,23 @@ class Peers:
     def batch_sum(self, local: Tensor) -> Tensor:
         """The sum over ranks of a value that each goes on to use, with the exact gradient."""
         return local
+
+    def total(self, local: Tensor) -> Tensor:
+        """The sum over ranks of numbers of any type. Their shape may change from run to run."""
+        return local
+
+    def table(self, local: Tensor) -> Tensor:
+        """The ranks' numbers, which have one shape, stacked."""
+        zeros = tf.zeros_like(local)
+        return self.total(tf.stack([local if r == self.rank else zeros for r in range(self.size)]))
+
+    def pieces(self, local: Tensor) -> list[Tensor]:
+        """Every rank's tensor, whatever its type and shape."""
+        return [local]
+
+    def gradient_totals(self, gradients: Sequence[Tensor], is_only: bool) -> Sequence[Tensor]:
+        """The sums of dense gradients. ``is_only`` says that no other such call is in their run."""
+        return gradients
 
     def merge_outputs(self, outputs: Mapping[str, Merged]) -> Mapping[str, Merged]:
         """The outputs over all ranks. Per-row outputs and text stay each rank's own."""

@@ -28,14 +28,18 @@ class Analysis:
         inputs: tensors, each with the axis that holds its rows; None if they lie elsewhere, as in
             the parts of a sparse tensor.
         are_aligned: whether all are known to have equally many rows.
+        spans_ranks: whether sums over the towers are costly, as they cross between processes.
     """
 
     def __init__(
-        self, inputs: Sequence[tuple[Tensor, int | None]], are_aligned: bool = False
+        self,
+        inputs: Sequence[tuple[Tensor, int | None]],
+        are_aligned: bool = False,
+        spans_ranks: bool = False,
     ) -> None:
         self.reader = Reader([tensor for tensor, _ in inputs])
         self.nodes: list[Node] = []
-        self._rows, self._containers = Rows(), Containers()
+        self._rows, self._containers = Rows(spans_ranks), Containers()
         count: Dim | None = None
         for value, (_, axis) in zip(self.reader.inputs, inputs):
             layout: Layout = WHOLE

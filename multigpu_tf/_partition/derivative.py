@@ -77,11 +77,16 @@ class _Ties:
             return result
         if frozenset(named) not in self._hubs:
             self._hubs[frozenset(named)] = self._hub([named[name] for name in sorted(named)])
+        is_own = original.name in self._partition.own_rows
         with on(result.device or self._home):
             # tf.gradients does not follow integers, so it never enters the towers' own ops.
             value = tf.bitcast(tf.bitcast(result, tf.uint8), result.dtype.base_dtype)
-            tied = _joined([value, self._hubs[frozenset(named)]], "MultigpuResult", original)
-        tied.set_shape(original.shape)
+            tied = _joined(
+                [value, self._hubs[frozenset(named)]],
+                "MultigpuResult",
+                None if is_own else original,
+            )
+        tied.set_shape(result.shape if is_own else original.shape)
         self._partition.accept([tied])
         return tied
 
@@ -132,6 +137,11 @@ def _passes_signal(op: Operation) -> bool:
 
 @tf.RegisterGradient("MultigpuResult")
 def _result_gradient(op: Operation, gradient: Tensor, _: Tensor) -> list[Tensor | None]:
+    if _note(op) is None:
+        raise ValueError(
+            "a rank has only its own rows of this result, so it cannot be differentiated. Build the "
+            "loss with the model, and pass that on to be spread."
+        )
     mark = tf.zeros([])
     mark.op.multigpu_seed = _note(op), gradient
     return [None, mark]

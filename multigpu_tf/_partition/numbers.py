@@ -56,6 +56,10 @@ def _on_ints(function: Callable[[int, int], Entry]) -> Callable[[Entry, Entry], 
     return lambda a, b: function(a, b) if isinstance(a, int) and isinstance(b, int) else None
 
 
+def _times(first: Entry, second: Entry) -> Entry:
+    return sizes.product([first, second])
+
+
 def _quotient(first: Entry, second: Entry) -> Entry:
     return sizes.over(first, second) or _on_ints(lambda a, b: a // b if b else None)(first, second)
 
@@ -114,6 +118,17 @@ def _concat_offsets(node: Node) -> list[Array]:
     return offsets
 
 
+def _split(node: Node) -> list[Array]:
+    source = _of(node.inputs[0])
+    lengths, axis = map(_ints, node.inputs[1:])
+    lengths = np.where(lengths < 0, source.shape[int(axis)] - lengths[lengths > 0].sum(), lengths)
+    return list(np.split(source, np.cumsum(lengths)[:-1], int(axis)))
+
+
+def _like(number: int) -> Callable[[Node], list[Array]]:
+    return lambda node: [np.full(_of(node.inputs[0]).shape, number, object)]
+
+
 def _prod(node: Node) -> list[Array]:
     source = _of(node.inputs[0])
     if source.ndim != 1 or _ints(node.inputs[1]).size != 1:
@@ -166,7 +181,9 @@ _RULES: dict[str, Callable[[Node], list[Array]]] = {
     "InvertPermutation": lambda node: [np.argsort(_ints(node.inputs[0])).astype(object)],
     "Maximum": _binary(_on_ints(max)),
     "Minimum": _binary(_on_ints(min)),
-    "Mul": _binary(lambda a, b: sizes.product([a, b])),
+    "Mul": _binary(_times),
+    "Neg": lambda node: [_pairwise(_times, _of(node.inputs[0]), _array([-1], []))],
+    "OnesLike": _like(1),
     "Pack": lambda node: [np.stack(list(map(_of, node.inputs)), node.attr("axis", 0))],
     "Prod": _prod,
     "Range": _range,
@@ -176,6 +193,7 @@ _RULES: dict[str, Callable[[Node], list[Array]]] = {
     "ShapeN": lambda node: list(map(_dims, node.inputs)),
     "Size": lambda node: [_array([sizes.product(_dims(node.inputs[0]))], [])],
     "Slice": _slice,
+    "SplitV": _split,
     "StridedSlice": _strided_slice,
     "Sub": _binary(lambda a, b: sizes.plus(a, sizes.product([-1, b]))),
     "Transpose": lambda node: [_of(node.inputs[0]).transpose(list(_ints(node.inputs[1])))],
@@ -183,6 +201,7 @@ _RULES: dict[str, Callable[[Node], list[Array]]] = {
         np.moveaxis(_of(node.inputs[0]), node.attr("axis", 0), 0)[index, ...]
         for index in range(len(node.outputs))
     ],
+    "ZerosLike": _like(0),
     **dict.fromkeys(["Identity", "StopGradient"], lambda node: [_of(node.inputs[0])]),
 }
 is_arithmetic = functools.partial(dict.__contains__, _RULES)

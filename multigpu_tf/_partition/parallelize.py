@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import Any, Mapping, Sequence
 
 from multigpu_tf._checks import warn, whole_number
-from multigpu_tf._devices.names import Devices, resolve
-from multigpu_tf._graph import compat, walk
+from multigpu_tf._devices.names import Devices, host_of, resolve
+from multigpu_tf._graph import compat, roles, walk
 from multigpu_tf._graph.compat import Graph, Operation, Tensor, tf
 from multigpu_tf._merging.peers import Member, Peers, peers_of
+from multigpu_tf._partition import spanning
 from multigpu_tf._partition.analysis import Analysis
+from multigpu_tf._partition.building.values import on
 from multigpu_tf._partition.derivative import differentiable
 from multigpu_tf._partition.nodes import Node
 from multigpu_tf._partition.partition import Partition
@@ -43,7 +45,8 @@ def parallelize(
         fetches: any nest of tensors and ops. A floating-point result can be differentiated.
         inputs: the tensors that hold rows on axis 0, or a dict from each tensor to its axis.
         devices: a count, a list of names, or None for the group's devices or every GPU.
-        group: a ``multigpu_tf.distributed`` group of one rank.
+        group: a ``multigpu_tf.distributed`` group. Each rank then feeds its own rows, or none, and
+            gets its own rows of per-row results. All must fetch the same in the same runs.
 
     Returns:
         A nest like ``fetches``.
@@ -53,13 +56,20 @@ def parallelize(
     """
     graph, elements, rows = _checked("parallelize", fetches, inputs)
     peers = peers_of(group)
-    require_one_rank("parallelize", peers)
     variables = spread.choose(resolve(peers.devices(devices)), None)
     with graph.as_default():
         model = [op for op in walk.ancestors(elements) if not walk.is_writer(op.type)]
         variables.place(model, [])
-        partition = Partition(rows, variables)
-        results = partition.compute([[element] for element in elements])
+        partition = Partition(rows, variables, peers)
+        checks = []
+        if not peers.is_alone:
+            with compat.outside_scopes(graph), on(host_of(variables.home)):
+                checks = _span(partition, peers, inputs, rows, set(model))
+        dense = [leaf for leaf in tf.nest.flatten(fetches) if not isinstance(leaf, _COMPOSITES)]
+        names = {graph.as_graph_element(leaf).name for leaf in _leaves(dense)}
+        results = partition.compute([[element] for element in elements], may_have_rows=names)
+        if checks:
+            results = [tf.group(r, checks) if isinstance(r, tf.Operation) else r for r in results]
         warn_of_low_share(partition.analysis.nodes, len(variables.devices))
         remaining = iter(
             differentiable(partition, elements, results, variables.home, [t for t, _ in rows])
@@ -90,12 +100,48 @@ def plan(fetches: Any, inputs: Any, devices: Devices = None) -> Plan:
         return Plan(Analysis(rows).extend(elements)[1], towers)
 
 
-def require_one_rank(what: str, peers: Peers) -> None:
-    if peers.gather(None) != [None]:
-        raise ValueError(
-            f"{what} spreads a batch within one process, but the group has {peers.size} ranks. "
-            "Across ranks, use a tower function with whole_batch=False."
-        )
+def _span(
+    partition: Partition,
+    peers: Peers,
+    inputs: Any,
+    rows: Sequence[tuple[Tensor, int | None]],
+    model: set[Operation],
+) -> list[Operation]:
+    """Supplies all ranks' rows. Returns the checks that an op among the fetches should run."""
+    peers.require_same("inputs", [f"{t.dtype.name} {t.shape}, axis {axis}" for t, axis in rows])
+    for tensor, axis in rows:
+        if axis is not None and (tensor.shape.ndims is None or tensor.shape.as_list()[axis]):
+            raise ValueError(
+                f"across ranks the input {tensor.name!r} needs a known rank and None for its row "
+                f"count, but has the shape {tensor.shape}. A graph with a fixed count cannot take "
+                "all ranks' rows."
+            )
+    trained = [v for v in tf.trainable_variables() if v.op in model and v.shape.num_elements()]
+    reads, checks = [], []
+    with roles.building(roles.Role.INPUT):
+        if trained:
+            largest = max(trained, key=lambda variable: variable.shape.num_elements())
+            reads, checks = ([each] for each in spanning.sample_check(peers, largest))
+        wholes: dict[str, Tensor] = {}
+        for given in inputs if _names_axes(inputs) else tf.nest.flatten(inputs):
+            if isinstance(given, _COMPOSITES):
+                whole = spanning.joined(peers, given)
+                wholes.update(zip((t.name for t in _leaves(given)), _leaves(whole)))
+        parts: list[list[Tensor] | None] = []
+        counts: list[spanning.Count | None] = []
+        for tensor, axis in rows:
+            if axis is None:
+                parts.append(None)
+                counts.append(None)
+                continue
+            with tf.control_dependencies(reads):  # so that no update comes before that read
+                own = tf.identity(tensor)
+            counts.append(spanning.count(peers, tf.shape(own)[axis]))
+            (own,) = spanning.aligned(peers, [own], axis, tensor.name)
+            parts.append([own])
+            wholes[tensor.name] = spanning.joined(peers, own, axis)
+    partition.supply([wholes[tensor.name] for tensor, _ in rows], parts, counts)
+    return checks
 
 
 def warn_of_low_share(ordered: Sequence[Node], towers: int) -> None:

@@ -15,7 +15,8 @@ from multigpu_tf._partition.sizes import Dim, Dims, Entry, Shape, Symbol
 
 
 class Rows:
-    def __init__(self) -> None:
+    def __init__(self, spans_ranks: bool) -> None:
+        self.spans_ranks = spans_ranks
         self._seen: dict[
             tuple[Entry, ...], Split
         ] = {}  # a gradient has the shape of a forward tensor

@@ -17,7 +17,7 @@ from multigpu_tf._merging.rules import ROWS
 from multigpu_tf._merging.tally import Tally
 from multigpu_tf._run.backlog import Backlog
 from multigpu_tf._run.kept import Kept
-from multigpu_tf._run.schedule import Schedule
+from multigpu_tf._run.schedule import Schedule, require_shared
 from multigpu_tf._step.program import Program
 
 
@@ -69,7 +69,7 @@ def _evaluate(
                     value = np.moveaxis(value, outputs[name].axis, 0)
                     require_joinable(name, [part.shape for part in [*per_row[name][:1], value]])
                     per_row[name].append(value)
-                else:
+                elif outputs[name].is_reported:
                     tally.add(name, _wide(value)[None], np.array([weights.get(name, batch.rows)]))
 
     total = Tally(rules, *program.peers.gather(tally.state))
@@ -98,12 +98,14 @@ def _batches(
             cleanup.enter_context(supply.running(sess, source))
         items: Iterator[Any]
         if isinstance(source, Arrays):
-            rows = np.arange(source.rows, dtype=np.int64)
+            rows = schedule.own(np.arange(source.rows, dtype=np.int64))
             items = order.batches_of(rows, supply.batch_size, 0, schedule.batches)
         else:
-            items = cleanup.enter_context(
-                contextlib.closing(Backlog(source.open(), supply, program.peers))
-            )
+            items = backlog = Backlog(source.open(), supply, program.peers)
+            cleanup.callback(backlog.close)
+            if schedule.part is not None:
+                backlog.survey()
+                require_shared(program.peers, source.first_mark)
         if is_staged:
             yield cleanup.enter_context(contextlib.closing(supply.deliver(source, items)))
         else:

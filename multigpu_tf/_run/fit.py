@@ -25,7 +25,7 @@ from multigpu_tf._run.looping import QueuedStepper, ResidentStepper, StagedStepp
 from multigpu_tf._run.pace import Pace
 from multigpu_tf._run.position import Position
 from multigpu_tf._run.request import Own, Request
-from multigpu_tf._run.signals import Signals
+from multigpu_tf._run.signals import GroupSignals, Signals
 from multigpu_tf._run.steppers import Course, Stepper
 from multigpu_tf._step import records, scaling
 from multigpu_tf._step.program import Program
@@ -53,18 +53,21 @@ class Fit:
         self._memory, self._request, self._own = memory, request, own
         self._sess, self._plain = sess, compat.plain_session(sess)
         self._should_stop = getattr(sess, "should_stop", lambda: False)
-        self._schedule = schedule.agree_on(program.supply, self._peers, data, request.epochs)
+        peers, part = self._peers, None
+        if request.shared_data and not peers.is_alone:
+            part = order.Part(peers.rank, peers.size, program.batch_size)
+        self._schedule = schedule.agree_on(program.supply, peers, data, request.epochs, part=part)
         if self._step.carry.first and own.shuffle and self._schedule.rows is not None:
             raise ValueError("carry links each batch to the next, so it needs shuffle=False")
-        self._kept = Kept(self._plain, self._step.carry, self._step.meters, self._peers)
+        self._kept = Kept(self._plain, self._step.carry, self._step.meters, peers, part)
         self._validation = None
         if request.validates:
             self._validation = schedule.agree_on(
-                program.evaluation.supply, self._peers, own.validation, request.epochs
+                program.evaluation.supply, peers, own.validation, request.epochs, part=part
             )
         self._had_rows = True  # in the latest batch, and so in all before it in this epoch
         self._history = History()
-        self._signals = Signals(self._save_if_needed)
+        self._signals = (Signals if peers.is_alone else GroupSignals)(self._save_on_signal, peers)
         self._position = self._start()
         self._compared_at = self._position.steps
         self._ledger = Ledger(
@@ -80,7 +83,7 @@ class Fit:
             if self._bar is not None:
                 cleanup.callback(self._bar.close)
             self._history.seconds["loading"] = time.perf_counter() - self._started
-            if self._request.saves and self._peers.can_save_alone:
+            if self._request.saves:
                 cleanup.enter_context(self._signals.caught())
             self._train(stepper)
         self._ledger.finish()
@@ -134,7 +137,7 @@ class Fit:
     def _digests(self) -> list[str] | None:
         source = self._schedule.source
         if self._request.saves and isinstance(source, Arrays):
-            return self._peers.gather(source.digest())
+            return self._peers.gather(source.digest())[: len(self._schedule.rows or ())]
         return None
 
     def _choose_stepper(self) -> Stepper:
@@ -259,6 +262,11 @@ class Fit:
     def _save_is_due(self) -> bool:
         every = self._request.checkpoint_every
         return every is not None and self._position.steps % every == 0
+
+    def _save_on_signal(self) -> None:
+        if self._unsaved:
+            self._align_ranks()
+            self._save_if_needed()
 
     def _save_if_needed(self) -> None:
         if not (self._request.saves and self._unsaved):

@@ -9,6 +9,7 @@ from typing import Any, Mapping
 import numpy as np
 
 from multigpu_tf._feeds.carry import Carry
+from multigpu_tf._feeds.order import Part
 from multigpu_tf._graph.compat import Session
 from multigpu_tf._merging.metrics import Meter
 from multigpu_tf._merging.peers import Peers
@@ -16,8 +17,15 @@ from multigpu_tf._merging.peers import Peers
 
 class Kept:
     def __init__(
-        self, sess: Session, carry: Carry, meters: Mapping[str, Meter], peers: Peers
+        self,
+        sess: Session,
+        carry: Carry,
+        meters: Mapping[str, Meter],
+        peers: Peers,
+        part: Part | None = None,
     ) -> None:
+        """With a ``part``, the state is saved as one process would have it."""
+        self._part = part
         self._sess, self._carry, self._meters, self._peers = sess, carry, meters, peers
         self._variables = {
             f"metric {name} {index}": variable
@@ -34,13 +42,27 @@ class Kept:
         fetches = {**self._variables, **{f"carry {n}": t for n, t in self._carry.values.items()}}
         if not fetches:
             return []
-        return self._peers.gather({key: _text(a) for key, a in self._sess.run(fetches).items()})
+        states = self._peers.gather(self._sess.run(fetches))
+        if self._part is not None:
+            columns = {key: [state[key] for state in states] for key in fetches}
+            states = [
+                {
+                    key: np.sum(each, 0) if key in self._variables else np.concatenate(each)
+                    for key, each in columns.items()
+                }
+            ]
+        return [{key: _text(array) for key, array in state.items()} for state in states]
 
     def restore(self, saved: list[dict[str, str]]) -> None:
-        arrays = {
-            key: _array(text) for key, text in (saved[self._peers.rank] if saved else {}).items()
-        }
+        ranks = self._peers.size if self._part is None else 1
+        texts = saved[self._peers.rank % ranks] if len(saved) == ranks else {}
+        arrays = {key: _array(text) for key, text in texts.items()}
         inputs = {f"carry {name}": tensor for name, tensor in self._carry.inputs.items()}
+        for key, array in arrays.items() if self._part is not None else ():
+            if key in inputs:
+                arrays[key] = array[self._part.places()]
+            elif self._peers.rank:
+                arrays[key] = np.zeros_like(array)
         for key, holder in {**inputs, **self._variables}.items():
             if key not in arrays or not holder.shape.is_compatible_with(arrays[key].shape):
                 raise ValueError(

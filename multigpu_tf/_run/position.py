@@ -16,7 +16,7 @@ FORMAT_VERSION = 2
 @dataclasses.dataclass
 class Position:
     # What decides the rows of each step; a resumed call must agree.
-    rows: list[int] | None  # by rank; None for a stream
+    rows: list[int] | None  # by rank, or one count of shared rows; None for a stream
     batch_size: int
     accumulate: int
     shuffle: bool
@@ -41,6 +41,7 @@ class Position:
         fields = ["rows", "batch_size", "accumulate"]
         if wanted.rows is not None:
             fields += ["shuffle", "seed"] if seed_given and wanted.shuffle else ["shuffle"]
+        is_regrouped = len(self.rows or ()) != len(wanted.rows or ())
         for field in fields:
             saved, given = _shown(getattr(self, field)), _shown(getattr(wanted, field))
             if saved != given:
@@ -48,6 +49,8 @@ class Position:
                     f"cannot resume from {where}: its {names.get(field, field)} was {saved}, and "
                     f"this call's is {given}. Use the same, or restore the variables with a Saver "
                     "and start a new run in another directory."
+                    + " A run with shared_data=True resumes on any number of ranks."
+                    * is_regrouped
                 )
         if self.data and wanted.data and self.data != wanted.data:
             warn(

@@ -18,6 +18,7 @@ class Request(NamedTuple):
     skip_nonfinite: bool
     read_ahead: int | None
     shuffle: bool
+    shared_data: bool
     # Any rank's holds for all.
     has_on_epoch: bool
     obstacle: str | None  # why the loop cannot be used, and the way out
@@ -44,7 +45,7 @@ class Own(NamedTuple):
 
 
 def agree(requests: Sequence[Request]) -> Request:
-    names = ("epochs", "max_steps", "validation", "skip_nonfinite", "read_ahead", "shuffle")
+    names = "epochs max_steps validation skip_nonfinite read_ahead shuffle shared_data".split()
     require_equal("settings", [[f"{n}={value}" for n, value in zip(names, r)] for r in requests])
     return requests[0]._replace(
         has_on_epoch=any(request.has_on_epoch for request in requests),

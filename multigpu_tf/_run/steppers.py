@@ -20,7 +20,7 @@ from multigpu_tf._run.backlog import Backlog
 from multigpu_tf._run.ledger import Chunk
 from multigpu_tf._run.pace import Pace
 from multigpu_tf._run.position import Position
-from multigpu_tf._run.schedule import Schedule
+from multigpu_tf._run.schedule import Schedule, require_shared
 from multigpu_tf._run.timeline import Timeline
 from multigpu_tf._step.loop import NOT_COMPILED
 from multigpu_tf._step.program import Program
@@ -68,7 +68,7 @@ class Stepper:
             schedule.source.rows, position.shuffle, position.seed, position.epoch
         )
         self._course.seconds["waiting"] += time.perf_counter() - started
-        yield from self._over_rows(rows)
+        yield from self._over_rows(schedule.own(rows))
         return position.batch >= schedule.batches
 
     def _over_rows(self, rows: np.ndarray) -> Iterator[Chunk]:
@@ -88,6 +88,9 @@ class Stepper:
             stop = position.batch + limit
             part = itertools.islice(batches, None if limit == math.inf else int(limit))
             with self._backlog(part) as backlog:
+                if self._course.schedule.part is not None:
+                    backlog.survey()
+                    require_shared(self._program.peers, source.first_mark)
                 yield from self._over_batches(backlog)
             if position.batch < stop:
                 return True

@@ -84,6 +84,7 @@ class Trainer:
         carry: by name, one row's first state. Each batch gains that column, which holds the last
             batch's output of that name, as in truncated backpropagation through time.
         clip_jointly: whether ``clip_norm`` limits the norm of all optimizers' gradients together.
+        compress: ``"bfloat16"`` or ``"float16"`` rounds gradients to that type between ranks.
 
     Attributes:
         towers: a ``Towers`` of the model in training mode, outside any loop.
@@ -114,6 +115,7 @@ class Trainer:
         whole_batch: bool | None = None,
         carry: Mapping[str, Any] | None = None,
         clip_jointly: bool = False,
+        compress: str | None = None,
     ) -> None:
         compat.require_graph_mode("Trainer")
         if after_update is not None and not callable(after_update):
@@ -133,8 +135,9 @@ class Trainer:
             ),
             one_of("precision", "float32" if precision is None else precision, PRECISIONS),
             bool(clip_jointly),
+            None if compress is None else one_of("compress", compress, ("bfloat16", "float16")),
         )
-        peers = peers_of(group)
+        peers = peers_of(group).compressing(compress)
         variables = spread.choose(resolve(peers.devices(devices)), variable_device)
         schema = Schema(example, dtypes)
         self._program = program = Program(
@@ -151,7 +154,7 @@ class Trainer:
             bool(skip_nonfinite),
         )
         step = program.step
-        self.towers = as_towers(step.replicas, variables.devices, step.shards.shares, peers)
+        self.towers = as_towers(step.replicas, variables.devices, step.shards.shares)
         self._skip_nonfinite = bool(skip_nonfinite)
         self._fitting = threading.Lock()
         self._memory = Memory(program)
@@ -179,6 +182,7 @@ class Trainer:
         timeline: Any = None,
         progress: bool | None = None,
         read_ahead: int | None = None,
+        shared_data: bool = False,
     ) -> History:
         """Trains on every row of ``data``, ``epochs`` times.
 
@@ -194,7 +198,7 @@ class Trainer:
             on_epoch: called with the history after each whole epoch; True stops the run.
             validation: data to evaluate after each epoch, for the ``"val_..."`` entries.
             checkpoint_dir: where to save, at the end and every ``checkpoint_every`` updates. Also
-                on SIGTERM or Ctrl-C, if this is the main thread and there is no other rank.
+                on SIGTERM or Ctrl-C, if this is the main thread or a worker of ``launch``.
             checkpoint_every: updates between checkpoints.
             resume: go on from the newest checkpoint in ``checkpoint_dir``, if there is one.
             saver: a ``Saver``; its ``max_to_keep`` holds across restarts.
@@ -203,6 +207,8 @@ class Trainer:
             progress: whether to show a bar; by default only on a terminal.
             read_ahead: the most updates whose batches are read before they run, at least 4. By
                 default it can be hundreds, so set it for a stream that uses the latest weights.
+            shared_data: whether every rank passes all of ``data`` and ``validation``, to take its
+                part of each batch. The run can then resume on any number of ranks.
 
         Returns:
             A ``History``: a dict of one value per epoch, whose ``path`` says what ran.
@@ -256,6 +262,7 @@ class Trainer:
                 skip_nonfinite=self._skip_nonfinite,
                 read_ahead=read_ahead,
                 shuffle=own.shuffle,
+                shared_data=bool(shared_data),
                 has_on_epoch=on_epoch is not None,
                 obstacle=self._obstacle(sess, feed_dict),
                 saves=own.checkpoints is not None,

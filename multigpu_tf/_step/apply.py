@@ -29,6 +29,7 @@ class Options(NamedTuple):
     loss_scale: float | str | None = None
     precision: str = "float32"
     clip_jointly: bool = False
+    compress: str | None = None
 
 
 class Pending(NamedTuple):

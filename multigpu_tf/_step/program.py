@@ -65,7 +65,7 @@ class Program:
         self.supply: Supply = self.resident if feed == "resident" else self.staged
         shards = self.supply.shards._replace(full_batch=batch_size)
         state = Carry(carry, self.supply, heals=skips)
-        self.step = step = Step(model, shards, entries, options, variables, peers, state)
+        self.step = step = Step(model, shards, entries, options, variables, state)
         written = walk.written_by_any(step.replicas.ops)
         self.model_state = [v for v in tf.global_variables() if v.op in written]
         self.placement = variables.describe([v for o in step.objectives for v in o.variables])

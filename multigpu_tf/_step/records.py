@@ -52,7 +52,8 @@ def unpack(
     """By output, each batch's value and weight."""
     columns = iter(table.T[VERDICT_WIDTH:])
     values = {name: next(columns) for name in outputs}
-    return {
+    pairs = {
         name: (values[name], next(columns) if output.weight_parts else rows)
         for name, output in outputs.items()
     }
+    return {name: pair for name, pair in pairs.items() if outputs[name].is_reported}

@@ -14,7 +14,6 @@ from multigpu_tf._graph.compat import Operation, Tensor, tf
 from multigpu_tf._graph.roles import Role
 from multigpu_tf._merging.metrics import Meter
 from multigpu_tf._merging.outputs import Merged
-from multigpu_tf._merging.peers import Peers
 from multigpu_tf._merging.rules import ROWS
 from multigpu_tf._step import clipping, guard, records
 from multigpu_tf._step.accumulate import Accumulator, OneBatch
@@ -45,7 +44,6 @@ class Step:
         entries: Sequence[Entry],
         options: Options,
         variables: Variables,
-        peers: Peers,
         carry: Carry,
     ) -> None:
         self.shards, self.options, self._variables = shards, options, variables
@@ -63,7 +61,7 @@ class Step:
                     is_dynamic = options.loss_scale == "dynamic"
                     self.scale = DynamicScale() if is_dynamic else FixedScale(options.loss_scale)
                     self.accumulator = Accumulator() if options.accumulate > 1 else OneBatch()
-                self._build(variables, peers)
+                self._build(variables)
         with walk.recording_ops() as later:
             variables.gather_updates(ops)
             self.needed = needed = walk.ancestors([self.record])
@@ -80,7 +78,7 @@ class Step:
             self.record = guard.after(carry.keep(self._carried, shards), self.record)
         self._warn_of_idle_counters(needed)
 
-    def _build(self, variables: Variables, peers: Peers) -> None:
+    def _build(self, variables: Variables) -> None:
         replicas, options, host = self.replicas, self.options, host_of(variables.home)
         by_objective = [
             replicas.gradient(
@@ -113,7 +111,7 @@ class Step:
             with self.accumulator.closing():
                 partials = self.accumulator.means(partials)
                 with roles.building(Role.REDUCTION):
-                    partials, (loss,) = peers.merge_gradients(partials, [loss])
+                    partials, (loss,) = replicas.unmerged.merge_gradients(partials, [loss])
                 remaining = iter(partials)
                 pending = [
                     self._unscaled(objective, [next(remaining) for _ in parts], variables)

@@ -8,6 +8,7 @@ from typing import Any, Iterator
 
 from multigpu_tf._feeds.nesting import Nesting
 from multigpu_tf._graph.compat import Operation, Tensor, tf
+from multigpu_tf._merging.moments import Place
 from multigpu_tf._merging.outputs import Portion
 
 _local = threading.local()
@@ -36,6 +37,7 @@ class Tower(Portion):
         self.sums: list[Tensor] = []  # stand-ins for sums over all towers
         self.get_variable: Any = None
         self.rank = 0
+        self.place: Place | None = None  # among all ranks' towers, if there are other ranks
         self.penalties: list[Tensor] = []  # the losses of its Keras layers
         self.withheld: list[Operation] = []  # assignments that are meant not to run
 

@@ -9,6 +9,7 @@ from multigpu_tf._feeds.shards import Shards
 from multigpu_tf._graph.compat import Operation, Tensor, Variable
 from multigpu_tf._merging.metrics import Call
 from multigpu_tf._merging.outputs import Merged
+from multigpu_tf._merging.peers import Peers
 from multigpu_tf._variables.slices import Partial
 
 
@@ -22,6 +23,7 @@ class Replicas(abc.ABC):
     ops: list[Operation]  # the model's own
     depends_on_mode: bool  # whether it asked is_training()
     update_op: Operation  # changes the model's state, once
+    unmerged: Peers  # those over which `local` and `gradient` have yet to be merged
 
     @abc.abstractmethod
     def gradient(

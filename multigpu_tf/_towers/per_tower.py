@@ -9,6 +9,7 @@ from multigpu_tf._graph import roles, walk
 from multigpu_tf._graph.compat import Operation, Tensor, Variable, tf
 from multigpu_tf._graph.precision import lower
 from multigpu_tf._merging import metrics
+from multigpu_tf._merging.moments import Place
 from multigpu_tf._merging.outputs import merge
 from multigpu_tf._merging.peers import Peers
 from multigpu_tf._merging.rules import MEAN, ROWS, SUM
@@ -39,9 +40,12 @@ class PerTower(Model):
     ) -> Replicas:
         is_first = self._replicator.calls == 0
         towers: list[Tower] = []
+        counts = self._peers.gather(len(shards.columns))
         for device, share, shard in zip(self._variables.devices, shards.shares, shards.columns):
             tower = Tower(len(towers), device, share, training, bool(self._whole_batch))
             tower.nesting = shards.nesting
+            if not self._peers.is_alone:
+                tower.place = Place(sum(counts[: self._peers.rank]) + tower.index, sum(counts))
             self._replicator.call(tower, shard, self._peers.rank)
             if not isinstance(tower.outputs, Mapping):
                 tower.outputs = {"loss": tower.outputs}
@@ -73,6 +77,7 @@ class _TowerReplicas(Replicas):
             variables,
             peers,
         )
+        self.unmerged = peers
         self.may_warn = False  # whether a difference from one device is still to be reported
         self.depends_on_mode = any(tower.asked_mode for tower in towers)
         self.layout = structure.map_leaves(lambda *_: None, towers[0].outputs)

@@ -6,10 +6,12 @@ at the total, and ordinary differentiation of the joined graph is exact.
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Sequence
 
 from multigpu_tf._graph import compat, edits
 from multigpu_tf._graph.compat import Operation, Tensor, tf
+from multigpu_tf._merging import moments
 from multigpu_tf._merging.peers import Peers
 from multigpu_tf._towers import context
 from multigpu_tf._towers.context import Tower
@@ -91,6 +93,18 @@ def _size(tensor: Tensor) -> Tensor:
     return tf.maximum(tf.size(tensor, out_type=tf.int64), 1)
 
 
+def _moments(x: Tensor, axes: list[int]) -> tuple[Tensor, Tensor]:
+    tower = context.current()
+    if tower is None or tower.place is None:
+        # Two passes: E[x^2] - E[x]^2 loses the variance when the mean is large.
+        mean = batch_mean(x, axes)
+        return mean, batch_mean(tf.square(x - mean), axes)
+    own = tf.reduce_mean(x, axes)
+    squares = tf.reduce_sum(tf.square(x - own), axes)
+    add_up = functools.partial(_sum_over_towers, tower)
+    return moments.pooled(add_up, tower.place, moments.local_count([x], own), own, squares)
+
+
 def sync_batch_norm(
     x: Any,
     *,
@@ -133,11 +147,8 @@ def sync_batch_norm(
         moving_variance = variable("moving_variance", tf.ones_initializer(), False)
         wide = widen(x)
         if training:
-            axes = list(range(x.shape.ndims - 1))
-            # Two passes: E[x^2] - E[x]^2 loses the variance when the mean is large.
-            mean = batch_mean(wide, axes)
+            mean, variance = _moments(wide, list(range(x.shape.ndims - 1)))
             centered = wide - mean
-            variance = batch_mean(tf.square(centered), axes)
             for moving, value in ((moving_mean, mean), (moving_variance, variance)):
                 update = tf.assign_sub(moving, (moving - value) * (1 - momentum))
                 tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, update.op)

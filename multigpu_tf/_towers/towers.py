@@ -11,7 +11,7 @@ from multigpu_tf._feeds.feed import Feed
 from multigpu_tf._graph import compat, roles
 from multigpu_tf._graph.compat import Tensor, Variable, tf
 from multigpu_tf._merging.metrics import Meter
-from multigpu_tf._merging.peers import Member, Peers, peers_of
+from multigpu_tf._merging.peers import Member, peers_of
 from multigpu_tf._towers import structure
 from multigpu_tf._towers.inputs import as_shards
 from multigpu_tf._towers.model import Replicas
@@ -80,24 +80,23 @@ class Towers:
         )
         model = choose_model(tower_fn, spread.choose(names, variable_device), peers, whole_batch)
         replicas = model.build(shards, training)
-        if replicas.metrics and peers.gather(None) != [None]:
+        if replicas.metrics and not peers.is_alone:
             raise ValueError("across ranks a Metric needs a Trainer, which adds up its state")
         values = {name: output.value for name, output in replicas.local.items()}
         with tf.device(host_of(names[0])):
             metrics = {
                 n: Meter(n, call, values).of_one_batch() for n, call in replicas.metrics.items()
             }
-        self._show(replicas, names, shards.shares, peers, metrics)
+        self._show(replicas, names, shards.shares, metrics)
 
     def _show(
         self,
         replicas: Replicas,
         devices: list[str],
         shares: list[Tensor],
-        peers: Peers,
         metrics: Mapping[str, Any],
     ) -> None:
-        self._replicas, self._peers, self._graph = replicas, peers, tf.get_default_graph()
+        self._replicas, self._graph = replicas, tf.get_default_graph()
         self.devices, self.shares, self.update_op = devices, shares, replicas.update_op
         self.outputs = structure.fill(
             replicas.layout, {**{n: m.value for n, m in replicas.outputs.items()}, **metrics}
@@ -141,12 +140,12 @@ class Towers:
             names, variables = self._replicas.loss_names(loss), trainable(self._graph, var_list)
             partials = self._replicas.gradient(names, variables, optimizer, method)
             with roles.building(roles.Role.REDUCTION):
-                (partial,), _ = self._peers.merge_gradients(partials)
+                (partial,), _ = self._replicas.unmerged.merge_gradients(partials)
         return list(zip(partial.gradients, variables))
 
 
-def as_towers(replicas: Replicas, devices: list[str], shares: list[Tensor], peers: Peers) -> Towers:
+def as_towers(replicas: Replicas, devices: list[str], shares: list[Tensor]) -> Towers:
     """The public face of replicas that are already built."""
     towers = Towers.__new__(Towers)
-    towers._show(replicas, devices, shares, peers, dict.fromkeys(replicas.metrics))
+    towers._show(replicas, devices, shares, dict.fromkeys(replicas.metrics))
     return towers

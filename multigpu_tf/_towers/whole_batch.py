@@ -10,9 +10,10 @@ from multigpu_tf._feeds.shards import Shards
 from multigpu_tf._graph import roles, walk
 from multigpu_tf._graph.compat import Operation, Tensor, Variable, tf
 from multigpu_tf._merging.peers import Peers
-from multigpu_tf._merging.rules import ROWS
+from multigpu_tf._merging.rules import ROWS, SUM
+from multigpu_tf._partition import spanning
 from multigpu_tf._partition.derivative import differentiable
-from multigpu_tf._partition.parallelize import require_one_rank, warn_of_low_share
+from multigpu_tf._partition.parallelize import warn_of_low_share
 from multigpu_tf._partition.partition import Partition
 from multigpu_tf._towers.model import Model, Replicas
 from multigpu_tf._towers.per_tower import PerTower
@@ -28,16 +29,15 @@ def choose_model(
         raise ValueError(f"whole_batch must be True, False or None, got {whole_batch!r}")
     if not whole_batch:
         return PerTower(tower_fn, variables, peers, whole_batch)
-    require_one_rank("whole_batch=True", peers)
-    return WholeBatch(tower_fn, variables)
+    return WholeBatch(tower_fn, variables, peers)
 
 
 class _Batch(NamedTuple):
     """Shards without their filler rows."""
 
-    parts: dict[str, list[Tensor]]
+    parts: dict[str, list[Tensor]]  # by tower, or as one if the shards are not balanced
     wholes: dict[str, Tensor]  # these run only if some op needs all rows in one place
-    count: Tensor  # an int32
+    count: spanning.Count
     shards: Shards
 
 
@@ -54,9 +54,9 @@ class WholeBatch(Model):
     original: the first call's model on one device.
     """
 
-    def __init__(self, tower_fn: TowerFunction, variables: Variables) -> None:
+    def __init__(self, tower_fn: TowerFunction, variables: Variables, peers: Peers) -> None:
         self._caller = PerTower(tower_fn, variables, Peers(), whole_batch=True)
-        self._variables = variables
+        self._variables, self._peers = variables, peers
         self._calls: dict[bool, _Call] = {}  # by `training`
 
     def build(
@@ -64,7 +64,7 @@ class WholeBatch(Model):
     ) -> Replicas:
         variables, is_first = self._variables, not self._calls
         with roles.building(roles.Role.INPUT):
-            batch = _batch(shards, variables.devices)
+            batch = _batch(shards, variables.devices, self._peers)
         if training not in self._calls:
             with walk.recording_ops() as ops:
                 whole = Shards([batch.wholes], [1.0], shards.rows, nesting=shards.nesting)
@@ -74,10 +74,10 @@ class WholeBatch(Model):
         self.original = self._calls[training].replicas
         if len(shards.columns) < len(variables.devices):
             variables = Variables(variables.devices[: len(shards.columns)])
-        return _Spread(self._calls[training], batch, variables, tick, is_first)
+        return _Spread(self._calls[training], batch, variables, self._peers, tick, is_first)
 
 
-def _batch(shards: Shards, devices: Sequence[str]) -> _Batch:
+def _batch(shards: Shards, devices: Sequence[str], peers: Peers) -> _Batch:
     towers = len(shards.columns)
     with tf.device(host_of(devices[0])):
         count = tf.cast(shards.rows, tf.int32)
@@ -94,8 +94,14 @@ def _batch(shards: Shards, devices: Sequence[str]) -> _Batch:
                 stop = rows if tf.is_tensor(share) else 0
                 parts[name].append(tensor if is_real else columns.cut(tensor, 0, stop))
     with tf.device(host_of(devices[0])):
-        wholes = {name: columns.concat(tensors) for name, tensors in parts.items()}
-    return _Batch(parts, wholes, count, shards)
+        wholes = {}
+        for name in parts:
+            if not columns.is_composite(parts[name][0]):
+                parts[name] = spanning.aligned(peers, parts[name], 0, name)
+            own = columns.concat(parts[name])
+            parts[name] = parts[name] if shards.is_balanced else [own]
+            wholes[name] = spanning.joined(peers, own)
+        return _Batch(parts, wholes, spanning.count(peers, count), shards)
 
 
 def _inputs(batch: _Batch) -> list[tuple[Tensor, list[Tensor] | None]]:
@@ -109,30 +115,46 @@ def _inputs(batch: _Batch) -> list[tuple[Tensor, list[Tensor] | None]]:
 
 class _Spread(Replicas):
     def __init__(
-        self, call: _Call, batch: _Batch, variables: Variables, tick: Tensor | None, warns: bool
+        self,
+        call: _Call,
+        batch: _Batch,
+        variables: Variables,
+        peers: Peers,
+        tick: Tensor | None,
+        warns: bool,
     ) -> None:
         self._one = one = call.replicas
-        self._rows = call.batch.shards.rows, batch.shards.rows
+        self._rows_of_call = call.batch.shards.rows
         self.layout, self.depends_on_mode = one.layout, one.depends_on_mode
-        self.metrics = one.metrics
+        self.metrics, self.unmerged = one.metrics, Peers()
+        self._all_rows = batch.shards.rows
+        if not peers.is_alone:
+            with tf.device(batch.count.total.device):
+                self._all_rows = tf.cast(batch.count.total, tf.float64)
+        peers.require_same("models' outputs", [(n, o.rule.name) for n, o in one.local.items()])
         self._partition = partition = Partition(
             [(tensor, None if parts is None else 0) for tensor, parts in _inputs(call.batch)],
             variables,
+            peers,
             are_aligned=True,
             tick=tick,
             own=call.ops,
         )
         wholes, parts = zip(*_inputs(batch))
-        partition.supply(wholes, parts if batch.shards.is_balanced else None, batch.count)
+        partition.supply(wholes, parts, [batch.count] * len(wholes))
 
         originals = [output.value for output in one.local.values()]
-        *values, update = partition.compute([[*originals, one.update_op]])
+        *values, update = partition.compute(
+            [[each] for each in [*originals, one.update_op]],
+            have_rows={output.value.name for output in one.local.values() if output.rule is ROWS},
+        )
         with tf.device(variables.home):
             self.update_op = tf.group([update] if one.update_op.control_inputs else [])
         self.local = {
             name: output._replace(
                 value=value,
-                weight=self._weight(output.weight),
+                weight=self._weight(output.weight, batch.shards.rows),
+                is_reported=not (peers.rank and (output.rule is SUM or output.weight_parts)),
                 axis=partition.row_axis(output.value) if output.rule is ROWS else 0,
             )
             for (name, output), value in zip(one.local.items(), values)
@@ -146,9 +168,9 @@ class _Spread(Replicas):
         if warns:
             warn_of_low_share(partition.analysis.nodes, len(variables.devices))
 
-    def _weight(self, weight: Any) -> Any:
-        if weight is self._rows[0]:
-            return self._rows[1]
+    def _weight(self, weight: Any, rows: Any) -> Any:
+        if weight is self._rows_of_call:
+            return rows
         return self._partition.compute([[weight]])[0] if tf.is_tensor(weight) else weight
 
     def reads(self) -> Sequence[Mapping[Operation, Tensor]]:
@@ -179,7 +201,7 @@ class _Spread(Replicas):
                 gradients=self._partition.gradients(
                     each.gradients, variables, method, together=True
                 ),
-                weight=self._weight(each.weight),
+                weight=self._weight(each.weight, self._all_rows),
             )
             for each in self._one.gradient(
                 losses, variables, optimizer, "auto", scale, accumulating

@@ -11,7 +11,8 @@ from typing import Any, Callable, Hashable, Iterator
 from multigpu_tf._graph import roles
 from multigpu_tf._graph.compat import Graph, Tensor, tf
 
-_SUMMABLE = (tf.float32, tf.float64, tf.int64)
+_SUMMABLE = (tf.float32, tf.float64, tf.int64, tf.float16, tf.bfloat16)
+_STRIDE = len(_SUMMABLE) + 1
 # A ring reduction takes 2 (n - 1) hops; a gather takes n - 1, but moves n / 2 times the bytes.
 _MAX_EXTRA_GATHER_BYTES = 1 << 17
 _MAX_GATHERED_BYTES = 1 << 22
@@ -51,20 +52,20 @@ class Team:
         return Team(self.members[start : start + size], self.rank, lineage)
 
     def graph_instance(self, dtype: Any, count: int = 1) -> int:
-        """The first of ``count`` new instance keys, which lie 4 apart."""
+        """The first of ``count`` new instance keys, which lie ``_STRIDE`` apart."""
         first = min(itertools.islice(self._instances, count))
         # TensorFlow compares shapes between ranks, but would add an int64 to a float64.
-        return 4 * first + 1 + _SUMMABLE.index(dtype)
+        return _STRIDE * first + 1 + _SUMMABLE.index(dtype)
 
     def host_instance(self, signature: Hashable) -> int:
         """An instance keeps its first shape, and TensorFlow never forgets one, so reuse them."""
-        return self._host_instances.setdefault(signature, 4 * (len(self._host_instances) + 1))
+        return self._host_instances.setdefault(signature, _STRIDE * (len(self._host_instances) + 1))
 
 
 def check_summable(tensor: Tensor) -> None:
     if tensor.dtype not in _SUMMABLE or not tensor.shape.is_fully_defined():
         raise ValueError(
-            "a sum over ranks needs a float32, float64 or int64 tensor of known shape, got "
+            "a sum over ranks needs a floating-point or int64 tensor of known shape, got "
             f"{tensor.dtype.name} of shape {tensor.shape}"
         )
 
@@ -78,7 +79,8 @@ def all_sum(team: Team, tensor: Tensor) -> Tensor:
 
     def add_up(keys: dict[str, Any]) -> Tensor:
         if (
-            nbytes * (size - 2) > _MAX_EXTRA_GATHER_BYTES * size
+            tensor.dtype == tf.bfloat16  # which has no kernel for a gather
+            or nbytes * (size - 2) > _MAX_EXTRA_GATHER_BYTES * size
             or nbytes * size > _MAX_GATHERED_BYTES
         ):
             return reduce(tf.reshape(tensor, [count]), "Add", keys)
@@ -133,7 +135,7 @@ def _listed(
         keys: dict[str, Any] = dict(
             group_size=len(team.members),
             group_key=team.key,
-            instance_key=instance if size is None else instance + 4 * size,
+            instance_key=instance if size is None else instance + _STRIDE * size,
             ordering_token=[],
         )
         table = _wait_table()

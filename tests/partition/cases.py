@@ -188,6 +188,7 @@ ON_TOWERS = {
     "split": lambda x, ids: [*v1.split(x, 2, 2), *v1.split(x, [1, -1], 1)],
     "stack": lambda x, ids: v1.unstack(v1.stack([x, -x]), axis=2),
     "slice": lambda x, ids: [v1.slice(x, [0, 1, 2], [-1, 2, -1]), x[..., ::-2], x[None, :, 1]],
+    "frames": lambda x, ids: v1.stop_gradient(v1.signal.frame(x, 4, 2)),
     "pad": lambda x, ids: [
         v1.pad(x, [[0, 0], [1, 2], [0, 1]], **options)
         for options in [{}, {"constant_values": np.float64(2)}, {"mode": "REFLECT"}]

@@ -137,6 +137,10 @@ EXACT = {
     "real and fake in one pass": lambda b: v1.reduce_mean(
         v1.subtract(*v1.split(hidden({"x": v1.concat([b["x"], b["mask"]], 0)}), 2))
     ),
+    "frames": lambda b: v1.reduce_mean(v1.signal.frame(hidden(b), 2, 1) ** 2),
+    "bounds that only a run can tell": lambda b: v1.reduce_mean(
+        v1.strided_slice(hidden(b), [0, 0], v1.abs(v1.shape(b["x"])))
+    ),
     "folded": lambda b: {"flat": v1.reshape(hidden(b), [-1])},
     "gradient penalty": lambda b: v1.reduce_mean(v1.gradients(hidden(b), b["x"])[0] ** 2),
     "padded to the longest": padded,

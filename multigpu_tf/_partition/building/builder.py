@@ -38,10 +38,12 @@ class Builder:
         requests: Sequence[Sequence[Value | Node]],
         gradients: Mapping[Value, Operation],
         method: str,
+        own_rows: Mapping[Value, Split],
     ) -> list[Tensor | Operation]:
         """Builds ``ordered``, and returns what stands for each root of each request.
 
         A request is what will run together. Small gradients of one may cross in one buffer.
+        Of the roots in ``own_rows``, a rank gets only its part in that layout.
         """
         values = self._values
         self._homes = homes = Homes(ordered, values.devices, gradients)
@@ -57,17 +59,43 @@ class Builder:
         for node in ordered:
             if node not in later:
                 self._build(node)
+                self._agree_on_draw(node)
         for group in sums:
             by_tower = list(zip(*(values.parts[value] for value in group)))
             totals = self._variables.add_up(by_tower, list(group.values()), method)
-            values.wholes.update(zip(group, totals))
+            for total, variable in zip(totals, group.values()):
+                total.set_shape(variable.shape)
+            values.wholes.update(zip(group, values.exchange.gradients(totals)))
         for node in ordered:
             if node in later:
                 self._build(node)
+                self._agree_on_draw(node)
         for node in ordered:
             if node.is_loop_variable:
                 self._close_loop(node)
-        return [self._result(root) for request in requests for root in request]
+        return [
+            self._own_rows(root, own_rows[root])
+            if isinstance(root, Value) and root in own_rows
+            else self._result(root)
+            for request in requests
+            for root in request
+        ]
+
+    def _own_rows(self, root: Value, layout: Split) -> Tensor:
+        parts = [self._values.part(root, layout, tower) for tower in self._values.towers]
+        with on(self._values.host), roles.building(roles.Role.REDUCTION):
+            return self._values.join(parts, layout, over_ranks=False)
+
+    def _agree_on_draw(self, node: Node) -> None:
+        """Each rank runs what runs once. Where their results could differ, all use rank 0's."""
+        values = self._values
+        if values.peers.is_alone or not _is_draw(node):
+            return
+        for value in node.outputs:
+            if value.layout is WHOLE and not value.is_handle:
+                with on(values.host):
+                    values.wholes[value] = values.exchange.of_first_rank(values.wholes[value])
+                self.kept.discard(value)
 
     def _result(self, root: Value | Node) -> Tensor | Operation:
         if isinstance(root, Value):
@@ -151,9 +179,11 @@ class Builder:
     def _equal_rows(self, *counts: sizes.Dim) -> Operation:
         first, second = (sizes.symbols_of(count)[0].source.node.origin.name for count in counts)
         problem = f"the inputs {first!r} and {second!r} are combined row by row, but their rows are"
-        lengths = [self._values.size(count) for count in counts]
+        measure = self._values.size if self._values.peers.is_alone else self._values.by_rank
+        lengths = list(map(measure, counts))
         with on(self._values.host), roles.building(roles.Role.INPUT):
-            check = tf.raw_ops.Assert(condition=tf.equal(*lengths), data=[problem, *lengths])
+            are_equal = tf.reduce_all(tf.equal(*lengths))
+            check = tf.raw_ops.Assert(condition=are_equal, data=[problem, *lengths], summarize=64)
             with tf.control_dependencies([check]):
                 return tf.identity(lengths[0]).op
 
@@ -169,6 +199,14 @@ class Builder:
             tensors = self._values.parts.get(back) or [self._values.wholes[back]]
             for op, tensor in zip(self._ops[merge], tensors):
                 edits.replace_input(op, index, tensor)
+
+
+def _is_draw(node: Node) -> bool:
+    """Whether it gives something that is neither computed from its inputs nor read from them."""
+    if not node.is_stateful or node.type in (INPUT, GIVEN, "Print"):
+        return False
+    is_source = node.type.startswith(("IteratorGetNext", "QueueDequeue"))
+    return is_source or not any(value.is_handle for value in node.inputs)
 
 
 def _is_late_scalar(node: Node) -> bool:

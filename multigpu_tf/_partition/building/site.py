@@ -8,6 +8,7 @@ from typing import Any, Callable, Hashable, Iterator, Mapping, Sequence, TypeVar
 
 from multigpu_tf._graph import compat, rewrites
 from multigpu_tf._graph.compat import Operation, Tensor, tf
+from multigpu_tf._merging import moments
 from multigpu_tf._partition import sizes
 from multigpu_tf._partition.building.values import Length, Values, add_up, on
 from multigpu_tf._partition.layouts import COPIES, WHOLE, Split
@@ -36,6 +37,8 @@ class Site:
         self.copies: list[Operation] = []
         self._values, self._device, self._waits = values, device, waits
         self.can_measure, self.start = values.can_measure, values.start
+        self.part, self.in_one_piece = values.part, values.whole
+        self.spans_ranks = not values.peers.is_alone
 
     # Where ops go
 
@@ -234,7 +237,26 @@ class Site:
         return rewrites.joined_products(tf.add_n(list(terms)))
 
     def total(self, parts: Sequence[Tensor]) -> Tensor:
-        return add_up(parts)
+        """The sum over the towers of all ranks."""
+        return self._total(add_up(parts))
+
+    def _total(self, local: Tensor) -> Tensor:
+        return self._values.exchange.total(local, bool(self.node.scope))
+
+    def of_all_ranks(self, local: Tensor) -> list[Tensor]:
+        return self._values.exchange.pieces(local)
+
+    def moments(self, parts: Sequence[Tensor], axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The mean and variance over ``axes``, which are kept. Ranks need one sum for both."""
+        sums = self.each(lambda tower: tf.reduce_sum(parts[tower], axes, True))
+        with self.once():
+            total = add_up(sums)
+            count = moments.local_count(parts, total)
+            mean = tf.math.divide_no_nan(total, count)
+        squares = self.each(lambda t: tf.reduce_sum(tf.square(parts[t] - mean), axes, True))
+        place = moments.Place(self._values.peers.rank, self._values.peers.size)
+        with self.once():
+            return moments.pooled(self._total, place, count, mean, add_up(squares))
 
     def cut(self, tensor: Tensor, layout: Split) -> list[Tensor]:
         with self.once():

@@ -12,9 +12,11 @@ from multigpu_tf._devices.names import host_of
 from multigpu_tf._graph import roles
 from multigpu_tf._graph.compat import Operation, Tensor, tf
 from multigpu_tf._partition import layouts, sizes
+from multigpu_tf._partition.building.exchange import Exchange
 from multigpu_tf._partition.layouts import COPIES, WHOLE, Layout, Split
 from multigpu_tf._partition.nodes import INPUT, Value
 from multigpu_tf._partition.sizes import Dim, Entry, Symbol
+from multigpu_tf._partition.spanning import Count
 from multigpu_tf._variables.placement import Variables
 from multigpu_tf._variables.slices import widen
 
@@ -32,6 +34,8 @@ def on(device: str) -> Iterator[None]:
 
 
 def add_up(parts: Sequence[Tensor]) -> Tensor:
+    if len(parts) == 1:
+        return parts[0]
     return tf.cast(tf.add_n([widen(part) for part in parts]), parts[0].dtype)
 
 
@@ -43,7 +47,7 @@ class Values:
     arrivals: by tower and variable, the tensor through which the tower receives it.
     """
 
-    def __init__(self, variables: Variables, own: Container[Operation]) -> None:
+    def __init__(self, variables: Variables, own: Container[Operation], exchange: Exchange) -> None:
         """``own`` holds the ops that nobody can feed, whose constants may therefore be copied."""
         self.devices, self.home = variables.devices, variables.home
         self.host = host_of(self.home)
@@ -53,7 +57,9 @@ class Values:
         self.repeated: dict[Value, list[Tensor]] = {}
         self.reads: dict[Value, Operation] = {}  # the variable that each merged read is of
         self.arrivals: list[dict[Operation, Tensor]] = [{} for _ in self.devices]
-        self.counts: dict[Symbol, Tensor] = {}  # row counts that are known without a shape
+        self.counts: dict[Symbol, Count] = {}  # row counts that are known without a shape
+        self.usual: Count | None = None  # that of all inputs, if they have only one
+        self.exchange, self.peers = exchange, exchange.peers
         self.is_supplied = False  # whether the inputs arrive in parts
         self._variables, self.own = variables, own
         self._cache: dict[Hashable, Any] = {}
@@ -87,7 +93,7 @@ class Values:
     def _symbol(self, symbol: Symbol, tower: int) -> Tensor:
         source, layout = symbol.source, symbol.source.split
         if symbol in self.counts:
-            return self.counts[symbol]
+            return self.counts[symbol].total
         is_fed = source.node.type == INPUT and not self.is_supplied
         if source in self.parts and not is_fed and not (layout and layout.axis == symbol.axis):
             tensor, device = self.parts[source][tower], self.devices[tower]
@@ -95,12 +101,50 @@ class Values:
             tensor, device = self.wholes[source], self.wholes[source].device or self.host
         return self._once((symbol, device), device, lambda: tf.shape(tensor)[symbol.axis])
 
+    def given_count(self, rows: Entry) -> Count | None:
+        """If ``rows`` is the row count of an input."""
+        symbols = sizes.symbols_of(rows)
+        return self.counts.get(symbols[0]) if rows == sizes.Size(1, symbols[:1]) else None
+
+    def by_rank(self, rows: Dim) -> Any:
+        """Each rank's part of ``rows``: what it has of the batch, or else an even one."""
+        given, ranks = self.given_count(rows), self.peers.size
+        if given is not None and given.by_rank is not None:
+            return given.by_rank
+
+        def make() -> Any:
+            total = self.size(rows)
+            even = (total + np.arange(ranks - 1, -1, -1, dtype=np.int32)) // ranks
+            if isinstance(rows, int):
+                return even.tolist()
+            if self.usual is None or self.usual.by_rank is None:
+                return even
+            return tf.where_v2(tf.equal(total, self.usual.total), self.usual.by_rank, even)
+
+        return self._once(("by rank", rows), self.host, make)
+
+    def _held(self, rows: Dim, tower: int = 0) -> Length:
+        """This rank's part of ``rows``."""
+        given = self.given_count(rows)
+        if given is not None or self.peers.is_alone:
+            return self.size(rows, tower) if given is None else given.own
+        return self._once(("held", rows), self.host, lambda: self.by_rank(rows)[self.peers.rank])
+
+    def _before(self, rows: Dim) -> Length:
+        """The part of ``rows`` that earlier ranks have."""
+        if self.peers.is_alone:
+            return 0
+        add = sum if isinstance(rows, int) else tf.reduce_sum
+        return self._once(
+            ("before", rows), self.host, lambda: add(self.by_rank(rows)[: self.peers.rank])
+        )
+
     def rows(self, layout: Split, tower: int) -> Length:
-        total, count = self.size(layout.rows, tower), len(self.devices)
+        held, count = self._held(layout.rows, tower), len(self.devices)
         return self._once(
             ("rows", layout.rows, tower),
             self.devices[tower],
-            lambda: (total + (count - 1 - tower)) // count,
+            lambda: (held + (count - 1 - tower)) // count,
         )
 
     def length(self, layout: Split, tower: int) -> Length:
@@ -117,11 +161,10 @@ class Values:
 
     def start(self, layout: Split, tower: int) -> Length:
         """Where the tower's part of the axis begins, if ``outer`` is 1."""
-        total, count = self.size(layout.rows, tower), len(self.devices)
-        least = min if isinstance(total, int) else tf.minimum
-        return _product(
-            [total // count * tower + least(total % count, tower), self.size(layout.inner, tower)]
-        )
+        held, count = self._held(layout.rows, tower), len(self.devices)
+        least = min if isinstance(held, int) else tf.minimum
+        first = held // count * tower + least(held % count, tower) + self._before(layout.rows)
+        return _product([first, self.size(layout.inner, tower)])
 
     def vector(
         self,
@@ -156,10 +199,12 @@ class Values:
         if value not in self.wholes:
             parts = self.parts[value]
             with on(device or self.home), roles.building(roles.Role.REDUCTION):
-                if value.layout is COPIES or len(parts) == 1:
+                if value.split:
+                    joined = self.join(parts, value.split, over_ranks=True)
+                elif value.layout is COPIES:
                     joined = parts[0]
                 else:
-                    joined = self._join(parts, value.split) if value.split else add_up(parts)
+                    joined = self.exchange.total(add_up(parts), bool(value.scope))
             if value.dims is not None:
                 joined.set_shape(sizes.static(value.dims))
             self.wholes[value] = joined
@@ -180,7 +225,8 @@ class Values:
         if layout is COPIES:
             return self._copy(value, tower)
         if not isinstance(layout, Split):
-            return self._term(value, tower) if tower else self.part(value, COPIES, 0)
+            is_first = tower == self.peers.rank == 0
+            return self.part(value, COPIES, 0) if is_first else self._term(value, tower)
         if value.layout is COPIES and is_local:
             source, device = self.parts[value][tower], self.devices[tower]
         else:
@@ -220,9 +266,10 @@ class Values:
         return arrivals
 
     def _term(self, value: Value, tower: int) -> Tensor:
-        """Zeros, as tower 0's term is the value itself."""
+        """Zeros, as the first tower's term is the value itself."""
         shape = tf.TensorShape(None if value.dims is None else sizes.static(value.dims))
-        if shape.is_fully_defined() and not value.scope:
+        # If the value takes a collective, every rank must run that.
+        if shape.is_fully_defined() and not value.scope and (tower or self.peers.is_alone):
             make = functools.partial(tf.zeros, shape, value.dtype.base_dtype)
         else:
             make = functools.partial(tf.zeros_like, self.part(value, COPIES, tower), optimize=False)
@@ -241,28 +288,44 @@ class Values:
 
     def cut(self, tensor: Tensor, layout: Any) -> list[Tensor]:
         """Each tower's part of a whole tensor, built on the current device."""
-        count, total, axis = len(self.devices), self.size(layout.rows), layout.axis
+        if not self.peers.is_alone:
+            before, held = self._before(layout.rows), self._held(layout.rows)
+            behind = self.size(layout.rows) - before - held
+            tensor = self._split(tensor, layout, tf.stack([before, held, behind]), 3)[1]
+        return self.cut_own(tensor, layout)
+
+    def cut_own(self, tensor: Tensor, layout: Split) -> list[Tensor]:
+        """The same, of a tensor that holds only this rank's rows."""
+        count = len(self.devices)
         if count == 1:
             return [tensor]
         spread = np.arange(count - 1, -1, -1, dtype=np.int32)
-        lengths = _product([(total + spread) // count, self.size(layout.inner)])
+        return self._split(tensor, layout, (self._held(layout.rows) + spread) // count, count)
+
+    def _split(self, tensor: Tensor, layout: Split, rows: Any, count: int) -> list[Tensor]:
+        lengths, axis = tf.convert_to_tensor(_product([rows, self.size(layout.inner)])), layout.axis
         if layout.outer == 1:
-            return tf.split(tensor, tf.convert_to_tensor(lengths), axis, count)
+            return tf.split(tensor, lengths, axis, count)
         outer = self.size(layout.outer)
-        grouped = _with_axis(tensor, axis, [outer, _product([total, self.size(layout.inner)])])
-        parts = tf.split(grouped, tf.convert_to_tensor(lengths), axis + 1, count)
+        grouped = _with_axis(tensor, axis, [outer, tf.reduce_sum(lengths)])
+        parts = tf.split(grouped, lengths, axis + 1, count)
         return [_with_axis(part, axis, [outer * lengths[i]], 2) for i, part in enumerate(parts)]
 
-    def _join(self, parts: Sequence[Tensor], layout: Split) -> Tensor:
-        if layout.outer == 1:
-            return tf.concat(list(parts), layout.axis)
-        own = layout._replace(outer=1)
-        grouped = [
-            _with_axis(part, layout.axis, [self.size(layout.outer), self.length(own, tower)])
-            for tower, part in enumerate(parts)
-        ]
-        joined = tf.concat(grouped, layout.axis + 1)
-        return _with_axis(joined, layout.axis, [self.size(layout.length)], 2)
+    def join(self, parts: Sequence[Tensor], layout: Split, over_ranks: bool) -> Tensor:
+        """The rows of this rank's towers and, if ``over_ranks``, of the other ranks'."""
+        gathers = over_ranks and not self.peers.is_alone
+        if len(parts) == 1 and not gathers:
+            return parts[0]
+        axis, is_grouped = layout.axis, layout.outer != 1
+        if is_grouped:
+            outer, own = self.size(layout.outer), layout._replace(outer=1)
+            parts = [_with_axis(p, axis, [outer, self.length(own, t)]) for t, p in enumerate(parts)]
+        joined = tf.concat(list(parts), axis + is_grouped)
+        if gathers:
+            joined = tf.concat(self.exchange.pieces(joined), axis + is_grouped)
+        if not is_grouped:
+            return joined
+        return _with_axis(joined, axis, [outer * tf.shape(joined)[axis + 1]], 2)
 
 
 def _product(factors: Sequence[Length]) -> Length:

@@ -7,6 +7,7 @@ in a session. So the rules know one kind of loop, and no function.
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import Any, Callable, Container, Mapping, Sequence
 
 from multigpu_tf._graph import compat, walk
@@ -32,6 +33,8 @@ class Lowering:
         self.pending: list[Callable[[], None]] = []  # in place of recursion, as graphs are deep
         self._bodies: dict[Any, compat.FunctionBody] = {}
         self._top = _Scope(self)
+        self._frames: set[str] = set()
+        self._ops_seen = 0
 
     def read(self, elements: Sequence[Tensor | Operation]) -> list[Value | Node]:
         found: list[Value | Node] = [
@@ -41,6 +44,17 @@ class Lowering:
         while self.pending:
             self.pending.pop()()
         return found
+
+    def new_frame(self, name: str) -> str:
+        """A name that no loop has. Ranks get the same, as their collectives meet by that name."""
+        for op in compat.ops_since(self.graph, self._ops_seen):
+            if op.type in ("Enter", "RefEnter"):
+                self._frames.add(op.get_attr("frame_name").decode())
+        self._ops_seen = compat.op_count(self.graph)
+        names = (f"{name}_spread_{number}" for number in itertools.count())
+        free = next(each for each in names if each not in self._frames)
+        self._frames.add(free)
+        return free
 
     def body(self, name: str, inputs: Sequence[Tensor], shapes: Sequence[Any]) -> Any:
         variables = [walk.variable_behind(t) if t.dtype == tf.resource else None for t in inputs]
@@ -134,7 +148,7 @@ class _Scope:
         if node.kind == "Enter":
             name = definition.attr["frame_name"].s
             if name not in self._frames:
-                self._frames[name] = self.new_frame(name.decode()).encode()
+                self._frames[name] = self.lowering.new_frame(name.decode()).encode()
             definition.attr["frame_name"].s = self._frames[name]
         elif op.type == "PlaceholderWithDefault":
             node.definition = compat.node_def("Identity", op.name, {"T": op.outputs[0].dtype})
@@ -148,9 +162,6 @@ class _Scope:
 
         self.lowering.pending.append(connect)
         return node
-
-    def new_frame(self, name: str) -> str:
-        return compat.unique_frame_name(self.lowering.graph, name)
 
     def waits(self, op: Operation) -> list[Node]:
         """What everything in a call must come after."""
@@ -345,7 +356,7 @@ class _Loop(_Call):
         super().__init__(outer, op, origin)
         attrs = op.node_def.attr
         self._frame = {
-            "frame_name": outer.new_frame(op.name),
+            "frame_name": outer.lowering.new_frame(op.name),
             "parallel_iterations": attrs["parallel_iterations"].i or 10,
         }
         self._first = next((i for i in range(len(op.inputs)) if not self._is_invariant(i)), 0)

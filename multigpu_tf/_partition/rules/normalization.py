@@ -47,6 +47,12 @@ def _statistics(site: Site, index: int) -> _Statistics:
         counts = site.each(lambda tower: site.count(index, axes.others, tower, tf.float32))
         wide = site.each(lambda tower: tf.cast(site.operand(index, tower), tf.float32))
 
+        if site.spans_ranks:
+            kept = site.moments(wide, axes.others)
+            with site.once():
+                mean, variance = (tf.reshape(each, [-1]) for each in kept)
+            return _Statistics(mean, variance, site.each(lambda t: wide[t] - kept[0]), counts)
+
         def mean_of(parts: list[Tensor]) -> Tensor:
             sums = site.each(lambda tower: tf.reduce_sum(parts[tower], axes.others))
             with site.once():

@@ -45,6 +45,10 @@ def _reduce(node: Node, rows: Rows) -> Signature | Plan | None:
     dims = [[1 if axis in reduced else source.dims[axis] for axis in kept]]
     if node.type in _JOINS:
         return Plan([layout, COPIES], [WHOLE], build=_extreme, dims=dims)
+    deviation = _deviation(source, reduced) if node.type == "Mean" and rows.spans_ranks else None
+    if deviation is not None:
+        build = functools.partial(_variance, reduced, *deviation)
+        return Plan([layout, COPIES], [WHOLE], build=build, dims=dims)
     if node.type == "Mean" and not source.dtype.is_integer:
         return Plan([layout, COPIES], [PARTIAL], build=functools.partial(_mean, reduced), dims=dims)
     return None
@@ -53,7 +57,9 @@ def _reduce(node: Node, rows: Rows) -> Signature | Plan | None:
 def _extreme(site: Site) -> list[Tensor]:
     (parts,) = site.twins()
     with site.once():
-        return [_JOINS[site.node.type](tf.stack(parts), 0)]
+        join = _JOINS[site.node.type]
+        by_rank = site.of_all_ranks(join(tf.stack(parts), 0))
+        return [join(tf.stack(by_rank), 0) if site.spans_ranks else by_rank[0]]
 
 
 def _mean(reduced: list[int], site: Site) -> list[list[Tensor]]:
@@ -64,6 +70,30 @@ def _mean(reduced: list[int], site: Site) -> list[list[Tensor]]:
         return tf.cast(total / count, own.dtype)
 
     return [site.each(part)]
+
+
+def _deviation(squares: Value, reduced: list[int]) -> tuple[Value, Value] | None:
+    """``(x, c)`` if ``squares`` is ``(x - c) ** 2``, and ``c`` is alike along the reduced axes."""
+    chain = [squares.node]
+    if squares.node.type == "Square":
+        chain.append(squares.node.inputs[0].node)
+    if [each.type for each in chain] not in (["SquaredDifference"], ["Square", "Sub"]):
+        return None
+    x, center = chain[-1].inputs
+    if x.dims != squares.dims or x.split != squares.split or not x.dtype.is_floating:
+        return None
+    if squares.scope or center.dims is None or any(each.controls for each in chain):
+        return None
+    padded = [1] * (len(x.dims or ()) - len(center.dims)) + list(center.dims)
+    return (x, center) if not center.split and all(padded[a] == 1 for a in reduced) else None
+
+
+def _variance(reduced: list[int], x: Value, center: Value, site: Site) -> list[Tensor]:
+    """Its sum over ranks does not wait for the mean's, so the two can cross together."""
+    mean, variance = site.moments(site.each(lambda t: widen(site.part(x, None, t))), reduced)
+    with site.once():
+        result = tf.cast(variance + tf.square(mean - widen(site.in_one_piece(center))), x.dtype)
+        return [result if site.node.attr("keep_dims") else tf.squeeze(result, reduced)]
 
 
 def _unbroadcast(node: Node) -> Plan | None:

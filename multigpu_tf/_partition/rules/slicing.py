@@ -101,7 +101,7 @@ def _strided_slice(node: Node, rows: Rows) -> Signature | None:
     named = sum(not is_set("new_axis", i) and not is_set("ellipsis", i) for i in range(count))
     part: list[Hashable] = []
     lengths: dict[Hashable, Entry] = {"new": 1}
-    changed, axis = [], 0
+    changed, unknown, axis = [], [], 0
     for index in range(count):
         if is_set("ellipsis", index):
             part += range(axis, axis + rank - named)
@@ -114,12 +114,16 @@ def _strided_slice(node: Node, rows: Rows) -> Signature | None:
             is_all = begin == 0 and (is_set("end", index) or sizes.same(end, dims[axis]))
             if is_set("shrink_axis", index) or not (is_all and strides[index] == 1):
                 changed.append(axis)
+            if None in (begin, end, strides[index]) and not is_set("shrink_axis", index):
+                unknown.append(axis)
             if not is_set("shrink_axis", index):
                 part.append("." if axis in changed else axis)
             axis += 1
     part += range(axis, rank)
     if is_forward:
-        return Signature([axes(rank)], [part], mixed=changed, lengths=lengths)
+        # Unknown bounds may keep all rows, so they do not count as combining them.
+        mixed = [each for each in changed if each not in unknown]
+        return Signature([axes(rank)], [part], mixed=mixed, lengths=lengths)
     inputs = [None, None, None, None, ["." if label == "new" else label for label in part]]
     return Signature(inputs, [axes(rank)], mixed=changed, shapes={0: axes(rank)})
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from typing import Any, Callable, ContextManager, Mapping, NamedTuple, Sequence, TypeVar
 
 from multigpu_tf._batches import shard_sizes
@@ -11,8 +12,8 @@ from multigpu_tf._devices.weights import get_weights, set_weights
 from multigpu_tf._graph.compat import Session, Tensor, Variable, tf
 from multigpu_tf._merging.outputs import Merged
 from multigpu_tf._merging.peers import Peers
-from multigpu_tf._variables.slices import Partial
-from multigpu_tf.distributed._training import drift, sums
+from multigpu_tf._variables.slices import Partial, widen
+from multigpu_tf.distributed._training import buckets, drift, sums, tensors
 from multigpu_tf.distributed._training.rows import SizedCollective
 
 T = TypeVar("T")
@@ -22,21 +23,27 @@ class Operations(NamedTuple):
     """The group's operations that everything here is made of."""
 
     gather: Callable[[Any], list[Any]]
-    all_sum: sums.AllSum
-    nccl_sum: sums.AllSum | None  # on the rank's first device, if the group uses NCCL
+    all_sum: buckets.AllSum
+    nccl_sum: buckets.AllSum | None  # on the rank's first device, if the group uses NCCL
     sized: SizedCollective
     watching: Callable[[], ContextManager[None]]
     broadcast_variables: Callable[[Session], None]
 
 
 class GroupPeers(Peers):
-    may_lack_rows, can_save_alone = True, False
+    may_lack_rows, is_alone = True, False
 
     def __init__(self, rank: int, size: int, devices: list[str], operations: Operations) -> None:
         super().__init__(devices)
         self.rank, self.size = rank, size
         self._host = host_of(devices[0])
         self._group = operations
+        self._compressed: tf.DType | None = None
+
+    def compressing(self, dtype: str | None) -> Peers:
+        peers = copy.copy(self)
+        peers._compressed = None if dtype is None else tf.as_dtype(dtype)
+        return peers
 
     def share(self, batch_size: int) -> int:
         if batch_size < self.size:
@@ -77,7 +84,7 @@ class GroupPeers(Peers):
         with tf.device(self._host):
             fingerprints = drift.fingerprints(tf.global_variables())
 
-        def copy(sess: Session) -> None:
+        def copy_if_needed(sess: Session) -> None:
             mine = None
             if len(fingerprints) == len(sess.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)):
                 with contextlib.suppress(tf.errors.OpError):  # only rank 0's need to be initialized
@@ -85,7 +92,7 @@ class GroupPeers(Peers):
             if any(theirs is None or theirs != mine for theirs in self.gather(mine)):
                 self._group.broadcast_variables(sess)
 
-        return copy
+        return copy_if_needed
 
     def drift_check(self, variables: Sequence[Variable]) -> Callable[[Session], None]:
         with tf.device(self._host):
@@ -93,6 +100,25 @@ class GroupPeers(Peers):
 
     def batch_sum(self, local: Tensor) -> Tensor:
         return sums.differentiable_sum(self._group.all_sum, local)
+
+    def total(self, local: Tensor) -> Tensor:
+        with tf.device(self._host):
+            return tensors.total(self._group.all_sum, self._group.sized, local)
+
+    def pieces(self, local: Tensor) -> list[Tensor]:
+        with tf.device(self._host):
+            return tensors.pieces(self.table, self._group.sized, self.size, local)
+
+    def gradient_totals(self, gradients: Sequence[Tensor], is_only: bool) -> Sequence[Tensor]:
+        add_up, device = self._route(is_only)
+        with tf.device(device):
+            totals = buckets.overlapped(add_up, list(map(widen, gradients)), self._compressed)
+            return [tf.cast(total, own.dtype) for total, own in zip(totals, gradients)]
+
+    def _route(self, may_use_nccl: bool) -> tuple[buckets.AllSum, str]:
+        if self._group.nccl_sum and may_use_nccl:
+            return buckets.in_turn(self._group.nccl_sum), self._devices[0]
+        return self._group.all_sum, self._host
 
     def merge_outputs(self, outputs: Mapping[str, Merged]) -> Mapping[str, Merged]:
         with tf.device(self._host):
@@ -113,13 +139,10 @@ class GroupPeers(Peers):
         self, partials: Sequence[Partial], extras: Sequence[Tensor] = ()
     ) -> tuple[Sequence[Partial], Sequence[Tensor]]:
         kinds = sums.agree_on_kinds(self.gather, partials)
-        add_up, device = self._group.all_sum, self._host
-        if self._group.nccl_sum:
-            add_up, device = sums.in_turn(self._group.nccl_sum), self._devices[0]
+        add_up, device = self._route(may_use_nccl=True)
+        wire = sums.Wire(add_up, self._group.sized, self._host, self._compressed)
         with tf.device(device):
-            return sums.merge_gradients(
-                add_up, self._group.sized, self._host, kinds, partials, extras
-            )
+            return sums.merge_gradients(wire, kinds, partials, extras)
 
 
 def _portable(error: Exception) -> tuple[type[Exception], str]:

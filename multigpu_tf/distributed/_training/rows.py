@@ -46,7 +46,9 @@ class RowSum:
         self._own = _distinct_rows(self._indices)
         self.overflows = tf.cast(self._too_short(self._own), dtype)
 
-    def total(self, collective: SizedCollective, overflows: Tensor) -> Gradient:
+    def total(
+        self, collective: SizedCollective, overflows: Tensor, compressed: tf.DType | None
+    ) -> Gradient:
         """``overflows`` is the sum of that attribute over the ranks."""
         size, length = self._first_that_fits(overflows > 0)
         padded = tf.pad(self._own, [[0, length - tf.size(self._own)]], constant_values=-1)
@@ -54,8 +56,9 @@ class RowSum:
 
         size, length = self._first_that_fits(self._too_short(rows))
         places = tf.where_v2(self._indices < 0, -1, tf.searchsorted(rows, self._indices))
-        table = collective("Add", tf.unsorted_segment_sum(self._values, places, length), size)
-        values = table[: tf.size(rows)]
+        own = tf.unsorted_segment_sum(self._values, places, length)
+        table = collective("Add", tf.cast(own, compressed or own.dtype), size)
+        values = tf.cast(table[: tf.size(rows)], own.dtype)
         values.set_shape([None, *self._shape[1:]])
         return tf.IndexedSlices(values, rows, tf.constant(self._shape, tf.int64))
 

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 from multigpu_tf._graph import roles
 from multigpu_tf._graph.compat import Graph, Operation, Tensor, Variable, tf
 from multigpu_tf._merging.outputs import Merged
 from multigpu_tf._merging.peers import require_equal
 from multigpu_tf._merging.rules import ROWS
-from multigpu_tf._variables import packing, slices
+from multigpu_tf._variables import slices
 from multigpu_tf._variables.slices import Gradient, Partial, as_dtype
+from multigpu_tf.distributed._training import buckets
+from multigpu_tf.distributed._training.buckets import AllSum
 from multigpu_tf.distributed._training.rows import RowSum, SizedCollective, is_large
-
-AllSum = Callable[[Tensor], Tensor]
 
 # By graph and op name, the sum that the op's gradient must go through.
 _gradient_sums: weakref.WeakKeyDictionary[Graph, dict[str, AllSum]] = weakref.WeakKeyDictionary()
@@ -46,28 +46,6 @@ def _rank_sum_gradient(op: Operation, gradient: Tensor, _: Tensor) -> list[Tenso
     return [None, differentiable_sum(all_sum, gradient)]
 
 
-def in_turn(all_sum: AllSum) -> AllSum:
-    """``all_sum``, each after the one before. NCCL hangs if the ranks start in different orders."""
-    totals: list[Tensor] = []
-
-    def add_up(local: Tensor) -> Tensor:
-        with tf.control_dependencies(totals[-1:]):
-            totals.append(all_sum(local))
-        return totals[-1]
-
-    return add_up
-
-
-def _fused_sum(add_up: AllSum, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """One collective per dtype."""
-    totals: list[Tensor] = [None] * len(tensors)
-    for bucket in packing.buckets(tensors, float("inf")):
-        members = [tensors[index] for index in bucket]
-        for index, total in zip(bucket, packing.unpack(add_up(packing.pack(members)), members)):
-            totals[index] = total
-    return totals
-
-
 def merge_outputs(
     all_sum: AllSum, rank: int, size: int, outputs: Mapping[str, Merged]
 ) -> dict[str, Merged]:
@@ -90,7 +68,7 @@ def merge_outputs(
         terms.append(value)
 
     merged = dict(outputs)
-    totals = _fused_sum(lambda local: _sum(all_sum, local), terms)
+    totals = buckets.fused(lambda local: _sum(all_sum, local), terms)
     for (name, output), total in zip(shared.items(), totals):
         weight = None
         if output.rule.is_weighted:
@@ -102,15 +80,19 @@ def merge_outputs(
     return merged
 
 
+class Wire(NamedTuple):
+    """How gradients cross."""
+
+    all_sum: AllSum
+    sized: SizedCollective
+    host: str
+    compressed: tf.DType | None
+
+
 def merge_gradients(
-    all_sum: AllSum,
-    sized: SizedCollective,
-    host: str,
-    kinds: Sequence[str],
-    partials: Sequence[Partial],
-    extras: Sequence[Tensor],
+    wire: Wire, kinds: Sequence[str], partials: Sequence[Partial], extras: Sequence[Tensor]
 ) -> tuple[list[Partial], list[Tensor]]:
-    """One collective per dtype. A large table's sparse gradient takes two more, of its rows.
+    """Dense gradients cross in buckets. A large table's sparse gradient crosses as rows.
 
     A small table's travels dense, with a count of the rows that it touches.
     """
@@ -118,35 +100,42 @@ def merge_gradients(
     plans = [[next(remaining) for _ in partial.variables] for partial in partials]
     wide = [slices.wide_dtype(v.dtype) for partial in partials for v in partial.variables]
     common = tf.float64 if tf.float64 in wide else tf.float32
-    terms = [as_dtype(extra, common) for extra in extras]
+    exact, terms = [as_dtype(extra, common) for extra in extras], []
+    if wire.compressed is not None:
+        partials = _with_weights_under_1(wire.all_sum, partials, common)
     row_sums = []
     for partial, plan in zip(partials, plans):
         if partial.weight is not None:
-            terms.append(as_dtype(partial.weight, common))
+            exact.append(as_dtype(partial.weight, common))
         weight = None if partial.is_weighted else partial.weight
         for kind, gradient, variable in zip(plan, partial.gradients, partial.variables):
             if kind == "rows":
-                with tf.device(host):
+                with tf.device(wire.host):
                     row_sums.append(RowSum(slices.sum_of(gradient, weight), variable))
-                terms.append(row_sums[-1].overflows)
+                exact.append(row_sums[-1].overflows)
             elif kind != "none":
                 terms.append(_weighted_dense(gradient, variable, weight))
             if kind == "sparse":
-                terms.append(_touched(gradient, variable))
+                exact.append(_touched(gradient, variable))
 
-    totals = iter(_fused_sum(all_sum, terms))
-    extra_totals = [next(totals) for _ in extras]
+    if wire.compressed is None:  # then the counts need no collective of their own
+        both = buckets.overlapped(wire.all_sum, [*exact, *terms], None)
+        counts, totals = iter(both[: len(exact)]), iter(both[len(exact) :])
+    else:
+        totals = iter(buckets.overlapped(wire.all_sum, terms, wire.compressed))
+        counts = iter(buckets.fused(wire.all_sum, exact))
+    extra_totals = [next(counts) for _ in extras]
     merged = []
     for partial, plan in zip(partials, plans):
-        weight = None if partial.weight is None else next(totals)
+        weight = None if partial.weight is None else next(counts)
         gradients: list[Gradient] = []
         for kind, variable in zip(plan, partial.variables):
-            gradient = None if kind == "none" else next(totals)
+            gradient = next(totals) if kind in ("dense", "sparse") else None
             if kind == "rows":
-                with tf.device(host):
-                    gradient = row_sums.pop(0).total(sized, gradient)
+                with tf.device(wire.host):
+                    gradient = row_sums.pop(0).total(wire.sized, next(counts), wire.compressed)
             elif kind == "sparse":
-                rows = tf.reshape(tf.where(next(totals) > 0), [-1])
+                rows = tf.reshape(tf.where(next(counts) > 0), [-1])
                 shape = tf.constant(variable.shape.as_list(), tf.int64)
                 gradient = tf.IndexedSlices(tf.gather(gradient, rows), rows, shape)
             dtype = variable.dtype.base_dtype
@@ -158,6 +147,19 @@ def merge_gradients(
             )
         merged.append(Partial(gradients, partial.variables, weight))
     return merged, extra_totals
+
+
+def _with_weights_under_1(
+    all_sum: AllSum, partials: Sequence[Partial], dtype: tf.DType
+) -> list[Partial]:
+    """A gradient times a count of rows or tokens could overflow in half precision."""
+    scaled = []
+    for partial in partials:
+        if partial.weight is not None and not partial.is_weighted:
+            weight = tf.reshape(as_dtype(partial.weight, dtype), [])
+            partial = partial._replace(weight=tf.math.divide_no_nan(weight, all_sum(weight)))
+        scaled.append(partial)
+    return scaled
 
 
 def agree_on_kinds(gather: Callable[[Any], list[Any]], partials: Sequence[Partial]) -> list[str]:

@@ -1,0 +1,116 @@
+"""What a partition sends between ranks. Small sums that are ready together share a collective."""
+
+from __future__ import annotations
+
+import collections
+from typing import Callable, Sequence
+
+from multigpu_tf._graph import edits, roles, walk
+from multigpu_tf._graph.compat import Operation, Tensor, tf
+from multigpu_tf._merging.peers import Peers
+from multigpu_tf._variables import packing
+
+_MOST_JOINED_ELEMENTS = 1 << 14
+
+
+class Exchange:
+    def __init__(self, peers: Peers) -> None:
+        self.peers = peers
+        self._stand_ins: list[Operation] = []
+        self._sent: list[str] = []  # in words, for the ranks to compare
+        self._has_sent_gradients = False
+
+    def total(self, local: Tensor, is_conditional: bool) -> Tensor:
+        """A sum that ``is_conditional``, as in a branch or a loop, cannot wait for others."""
+        if self.peers.is_alone:
+            return local
+        size = local.shape.num_elements()
+        if is_conditional or size is None or size > _MOST_JOINED_ELEMENTS or local.dtype.is_complex:
+            return self._total(local)
+        stand_in = tf.identity(local, name="rank_sum")
+        self._stand_ins.append(stand_in.op)
+        return stand_in
+
+    def _total(self, local: Tensor) -> Tensor:
+        self._sent.append(f"a sum of {local.shape.num_elements()} {local.dtype.name}")
+        return self.peers.total(local)
+
+    def pieces(self, local: Tensor) -> list[Tensor]:
+        self._sent.append(f"a gather of {local.dtype.name} on {local.shape.ndims} axes")
+        return self.peers.pieces(local)
+
+    def of_first_rank(self, local: Tensor) -> Tensor:
+        first = self.pieces(local)[0]
+        first.set_shape(local.shape)
+        return first
+
+    def gradients(self, sums: Sequence[Tensor]) -> Sequence[Tensor]:
+        self._sent += [f"a gradient of shape {each.shape}" for each in sums]
+        is_only, self._has_sent_gradients = not self._has_sent_gradients, True
+        with roles.building(roles.Role.REDUCTION):
+            return self.peers.gradient_totals(sums, is_only)
+
+    def finish(
+        self, built: Sequence[Operation], requests: Sequence[Sequence[Tensor | Operation]]
+    ) -> None:
+        """Points the stand-ins at their sums. ``built`` must be in the order of its making."""
+        stand_ins, self._stand_ins = self._stand_ins, []
+        groups = collections.defaultdict(list)
+        if stand_ins:
+            depths, wanted = _depths(built, set(stand_ins)), _wanted(built, requests)
+            for op in stand_ins:
+                groups[depths[op], wanted[op], op.inputs[0].dtype.is_floating].append(op)
+        for (_, _, is_floating), ops in groups.items():
+            with tf.device(ops[0].device), roles.building(roles.Role.REDUCTION):
+                own = [tf.cast(op.inputs[0], tf.float64 if is_floating else tf.int64) for op in ops]
+                for op, total in zip(ops, packing.unpack(self._total(packing.pack(own)), own)):
+                    edits.replace_input(op, 0, tf.cast(total, op.inputs[0].dtype))
+        sent, self._sent = self._sent, []
+        self.peers.require_same("models' exchanges", sent)
+
+
+def _depths(built: Sequence[Operation], stand_ins: set[Operation]) -> dict[Operation, int]:
+    """By op, the most stand-ins on one path to it. Those of one depth do not need each other."""
+    depths = dict.fromkeys(built, 0)
+    before = {op: [each for each in walk.predecessors(op) if each in depths] for op in built}
+
+    def depth(op: Operation) -> int:
+        return max((depths[each] for each in before[op]), default=0) + (op in stand_ins)
+
+    _settle(built, depths, depth)
+    return depths
+
+
+def _wanted(
+    built: Sequence[Operation], requests: Sequence[Sequence[Tensor | Operation]]
+) -> dict[Operation, int]:
+    """By op, a bit for each request that runs it."""
+    wanted = dict.fromkeys(built, 0)
+    users = collections.defaultdict(list)
+    for op in built:
+        for each in walk.predecessors(op):
+            users[each].append(op)
+    for index, request in enumerate(requests):
+        for op in {each if isinstance(each, tf.Operation) else each.op for each in request}:
+            wanted[op] = wanted.get(op, 0) | 1 << index
+
+    def bits(op: Operation) -> int:
+        found = wanted[op]
+        for user in users[op]:
+            found |= wanted[user]
+        return found
+
+    _settle(built[::-1], wanted, bits)
+    return wanted
+
+
+def _settle(
+    ops: Sequence[Operation], numbers: dict[Operation, int], rule: Callable[[Operation], int]
+) -> None:
+    """Passes over the ops until nothing changes, as loops lead back to earlier ones."""
+    has_changed = True
+    while has_changed:
+        has_changed = False
+        for op in ops:
+            number = rule(op)
+            has_changed, numbers[op] = has_changed or number != numbers[op], number
