@@ -139,8 +139,8 @@ def _passes_signal(op: Operation) -> bool:
 def _result_gradient(op: Operation, gradient: Tensor, _: Tensor) -> list[Tensor | None]:
     if _note(op) is None:
         raise ValueError(
-            "a rank has only its own rows of this result, so it cannot be differentiated. Build the "
-            "loss with the model, and pass that on to be spread."
+            "a rank has only its own rows of this result, so it cannot be differentiated. Build "
+            "the loss with the model, and pass that on to be spread."
         )
     mark = tf.zeros([])
     mark.op.multigpu_seed = _note(op), gradient

@@ -81,7 +81,9 @@ class Partition:
             if value.split and own:
                 with self._building(), on(values.host):
                     is_cut = len(own) == len(values.devices)
-                    values.parts[value] = list(own if is_cut else values.cut_own(*own, value.split))
+                    values.parts[value] = list(
+                        own if is_cut else values.cut_own(own[0], value.split)
+                    )
 
     def compute(
         self,
@@ -100,6 +102,7 @@ class Partition:
         elements = [element for request in requests for element in request]
         with self._building() as built:
             roots, ordered = self.analysis.extend(elements)
+            self._values.exchange.note(ordered)
             reads = self.analysis.reader.reads.first
             self._values.reads.update((value, variable) for variable, value in reads.items())
             remaining = iter(roots)
@@ -128,8 +131,10 @@ class Partition:
 
     def _rows_of(self, value: Value, is_certain: bool) -> Split | None:
         """The layout in which each rank has the part of ``value`` that stems from its rows."""
-        if value.split and self._values.given_count(value.split.rows):
-            return value.split
+        # Where the rows are folded into a longer axis, the cut may be only a guess.
+        split = value.split
+        if split and self._values.given_count(split.rows if is_certain else split.length):
+            return split
         for axis, dim in enumerate(value.dims or ()):
             if self._values.given_count(dim):
                 return Split(axis, dim)

@@ -37,8 +37,8 @@ def aligned(peers: Peers, parts: Sequence[Tensor], axis: int, name: str) -> list
     fullest = tf.gather(shapes, tf.argmax(shapes[:, axis]))
     gaps = tf.abs(shapes - fullest) * (1 - is_rows) * tf.sign(shapes[:, axis : axis + 1])
     problem = (
-        f"the ranks' rows of {name!r} must have one shape to form one batch. Pad them alike, or "
-        "pass fit all batches on all ranks, with shared_data=True. The ranks' shapes are"
+        f"the rows of {name} must have one shape on all ranks, to form one batch. Pad them alike, "
+        "or give fit all batches on all ranks, with shared_data=True. The shapes are"
     )
     check = tf.raw_ops.Assert(
         condition=tf.equal(tf.reduce_max(gaps), 0), data=[problem, shapes], summarize=64
@@ -61,15 +61,25 @@ def joined(peers: Peers, own: AnyTensor, axis: int = 0) -> AnyTensor:
         whole = tf.concat(peers.pieces(own), axis)
         whole.set_shape([None if at == axis else n for at, n in enumerate(own.shape.as_list())])
         return whole
+    if isinstance(own, tf.SparseTensor):
+        return _joined_sparse(peers, own)
     column, parts = columns.describe("an input", own), columns.parts_of(own)
     by_rank = list(zip(*map(peers.pieces, parts)))
     for theirs in by_rank:
         for piece, like in zip(theirs, parts):
             piece.set_shape([None, *like.shape.as_list()[1:]])
     whole = columns.concat([column.assemble(theirs) for theirs in by_rank])
-    if isinstance(own, tf.RaggedTensor):
-        return whole.with_row_splits_dtype(own.row_splits.dtype)
-    return whole
+    return whole.with_row_splits_dtype(own.row_splits.dtype)
+
+
+def _joined_sparse(peers: Peers, own: tf.SparseTensor) -> tf.SparseTensor:
+    shapes = peers.table(own.dense_shape)
+    is_rows = tf.one_hot(0, tf.size(own.dense_shape), dtype=tf.int64)
+    indices = own.indices + is_rows * tf.reduce_sum(shapes[: peers.rank, 0])
+    indices.set_shape(own.indices.shape)
+    shape = tf.maximum(tf.reduce_max(shapes, 0), is_rows * tf.reduce_sum(shapes[:, 0]))
+    shape.set_shape(own.dense_shape.shape)
+    return tf.SparseTensor(joined(peers, indices), joined(peers, own.values), shape)
 
 
 def sample_check(peers: Peers, variable: Variable) -> tuple[Tensor, Operation]:
@@ -80,7 +90,7 @@ def sample_check(peers: Peers, variable: Variable) -> tuple[Tensor, Operation]:
     # A GPU's rounding may differ from another's.
     is_far = tf.reduce_max(tf.abs(samples - samples[0])) > 1e-2 * tf.reduce_max(tf.abs(samples))
     problem = (
-        f"the ranks hold different values of {variable.op.name!r}. Call "
+        f"the ranks hold different values of {variable.op.name}. Call "
         "group.broadcast_variables(sess) before training, and feed all ranks the same settings."
     )
     return sample, tf.raw_ops.Assert(condition=~is_far, data=[problem])

@@ -58,11 +58,12 @@ class Kept:
         texts = saved[self._peers.rank % ranks] if len(saved) == ranks else {}
         arrays = {key: _array(text) for key, text in texts.items()}
         inputs = {f"carry {name}": tensor for name, tensor in self._carry.inputs.items()}
-        for key, array in arrays.items() if self._part is not None else ():
-            if key in inputs:
-                arrays[key] = array[self._part.places()]
-            elif self._peers.rank:
-                arrays[key] = np.zeros_like(array)
+        if self._part is not None:
+            for key, array in arrays.items():
+                if key in inputs:
+                    arrays[key] = array[self._part.places()]
+                elif self._peers.rank:
+                    arrays[key] = np.zeros_like(array)
         for key, holder in {**inputs, **self._variables}.items():
             if key not in arrays or not holder.shape.is_compatible_with(arrays[key].shape):
                 raise ValueError(

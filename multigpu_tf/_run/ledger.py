@@ -118,8 +118,9 @@ class Ledger:
         self._waiting = []
         for name, (values, weights) in records.unpack(self._step.scalars, table, rows).items():
             self._tally.add(name, values, weights)
-        norms = np.sqrt(2 * table[:, records.HALF_SQUARED_NORM]).sum()
-        self._tally.add_part("grad_norm", norms, updates)
+        if self._peers.rank == 0:  # all have the same, and a resumed run may have more or fewer
+            norms = np.sqrt(2 * table[:, records.HALF_SQUARED_NORM]).sum()
+            self._tally.add_part("grad_norm", norms, updates)
 
     def settle(self, loss_scale: list[float] | None = None) -> None:
         """Brings the position and the history's counts up to date, over all ranks."""

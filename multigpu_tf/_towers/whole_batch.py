@@ -37,7 +37,7 @@ class _Batch(NamedTuple):
 
     parts: dict[str, list[Tensor]]  # by tower, or as one if the shards are not balanced
     wholes: dict[str, Tensor]  # these run only if some op needs all rows in one place
-    count: spanning.Count
+    rows: spanning.Count
     shards: Shards
 
 
@@ -88,7 +88,8 @@ def _batch(shards: Shards, devices: Sequence[str], peers: Peers) -> _Batch:
                 rows = tf.cast(tf.round(tf.cast(share * shards.rows, tf.float64)), tf.int32)
             else:
                 rows = (count + (towers - 1 - tower)) // towers
-        is_real = share > 0 if not tf.is_tensor(share) else shards.is_balanced and tower == 0
+        is_first = shards.is_balanced and tower == 0 and not peers.may_lack_rows
+        is_real = is_first if tf.is_tensor(share) else share > 0
         for name, tensor in shard.items():
             with tf.device(columns.tensors_of(tensor)[-1].device):
                 stop = rows if tf.is_tensor(share) else 0
@@ -129,8 +130,8 @@ class _Spread(Replicas):
         self.metrics, self.unmerged = one.metrics, Peers()
         self._all_rows = batch.shards.rows
         if not peers.is_alone:
-            with tf.device(batch.count.total.device):
-                self._all_rows = tf.cast(batch.count.total, tf.float64)
+            with tf.device(batch.rows.total.device):
+                self._all_rows = tf.cast(batch.rows.total, tf.float64)
         peers.require_same("models' outputs", [(n, o.rule.name) for n, o in one.local.items()])
         self._partition = partition = Partition(
             [(tensor, None if parts is None else 0) for tensor, parts in _inputs(call.batch)],
@@ -141,7 +142,7 @@ class _Spread(Replicas):
             own=call.ops,
         )
         wholes, parts = zip(*_inputs(batch))
-        partition.supply(wholes, parts, [batch.count] * len(wholes))
+        partition.supply(wholes, parts, [batch.rows] * len(wholes))
 
         originals = [output.value for output in one.local.values()]
         *values, update = partition.compute(

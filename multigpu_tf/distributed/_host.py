@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+import time
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,6 +23,7 @@ _OPENING_WORDS = 256
 _OPENING_BYTES = 8 * (_OPENING_WORDS - 2)
 # Keeps messages far below the 2 GB that a protocol buffer can hold.
 _CHUNK_WORDS = 1 << 21
+_LINGER_SECONDS = 1.0
 
 
 class HostGraph:
@@ -43,7 +45,9 @@ class HostGraph:
                 for merge in ("Add", "Min", "Max"):
                     self._ops[merge, dtype] = (values, _collectives.reduce(values, merge, keys))
             self._alone = _collectives.run_marker(Team(range(1), rank))
-            self._doomed = _collectives.reduce(tf.zeros([1]), "Add", keys, timeout_seconds=0.001)
+            doomed = _collectives.reduce(tf.zeros([1]), "Add", keys, timeout_seconds=0.05)
+            # TensorFlow's call to rank 0 outlives that timeout, and crashes if its run has ended.
+            self._doomed = tf.group(doomed, tf.py_func(lambda: time.sleep(_LINGER_SECONDS), [], []))
         config.graph_options.rewrite_options.disable_meta_optimizer = True
         self._session = tf.Session(target, self._graph, config)
         self._own_run_key = _collectives.key_of("abort", rank)

@@ -11,6 +11,7 @@ import time
 import traceback
 
 import pytest
+import tensorflow
 
 from multigpu_tf import distributed
 
@@ -206,6 +207,8 @@ def _serve(rank, pipe):
             return
         try:
             pipe.send((getattr(importlib.import_module(module), name)(rank, *args), None))
+        except tensorflow.errors.OpError as error:  # which holds an op, and cannot be pickled
+            pipe.send((RuntimeError(error.message), traceback.format_exc(chain=False)))
         except Exception as error:
             pipe.send((error, traceback.format_exc(chain=False)))
         except pytest.fail.Exception as error:

@@ -35,7 +35,7 @@ def test_shared_data_is_taken_in_one_devices_order(group, kind):
         DATA,
         8,
         group=group,
-        feed=kind.partition(" ")[0] if kind in ("resident", "staged") else "auto",
+        feed=kind if kind in ("resident", "staged") else "auto",
     )
     feed_dict = (lambda step: {}) if kind == "single steps" else None
     with start(group) as sess:

@@ -127,7 +127,8 @@ def test_batch_norm_costs_one_collective_a_layer_each_way(group, way):
         nodes = [node for graph in metadata.partition_graphs for node in graph.node]
         return sum(node.op.startswith("Collective") for node in nodes)
 
-    assert collectives(4) - collectives(1) == 2 * 3
+    counts = collectives(1), collectives(4)
+    assert counts[1] - counts[0] == 2 * 3, counts
 
 
 def pairs(shard):
@@ -149,7 +150,7 @@ def pairs(shard):
 @on_ranks(2)
 def test_fit_keeps_the_loop_and_equals_one_device(group, rows, feed):
     path = check_fit(group, pairs, parts_of(*rows), whole_batch=True, feed=feed)
-    assert path.startswith("the loop")
+    assert path.startswith("the loop") == all(rows)
 
 
 @on_ranks(4)
@@ -226,7 +227,7 @@ def test_a_fixed_row_count_is_refused(group):
 def test_rows_of_different_lengths_are_named(group):
     x = v1.placeholder(F64, [None, None], "x")
     mean = mg.parallelize(v1.reduce_mean(x), [x], group=group)
-    with start(group) as sess, pytest.raises(v1.errors.OpError, match="'x:0' must have one shape"):
+    with start(group) as sess, pytest.raises(v1.errors.OpError, match="x:0 must have one shape"):
         sess.run(mean, {x: np.ones([2, 3 + group.rank])})
 
 
@@ -236,3 +237,11 @@ def test_ranks_that_start_from_different_weights_are_told_so(group):
     step = mg.parallelize(adam().minimize(v1.reduce_mean(x * w)), [x], group=group)
     with start(group) as sess, pytest.raises(v1.errors.OpError, match="broadcast_variables"):
         sess.run(step, {x: [1.0]})
+
+
+@on_ranks(2)
+def test_ranks_whose_sums_of_one_size_would_be_mixed_up_are_refused(group):
+    x = v1.placeholder(F64, [None])
+    sums = [v1.reduce_sum(v1.sin(x)), v1.reduce_sum(v1.cos(x))]
+    with pytest.raises(ValueError, match="the ranks differ in their graphs"):
+        mg.parallelize(sums[::-1] if group.rank else sums, [x], group=group)

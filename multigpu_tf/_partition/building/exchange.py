@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import collections
+import itertools
+import zlib
 from typing import Callable, Sequence
 
 from multigpu_tf._graph import edits, roles, walk
 from multigpu_tf._graph.compat import Operation, Tensor, tf
 from multigpu_tf._merging.peers import Peers
+from multigpu_tf._partition.nodes import Node
 from multigpu_tf._variables import packing
 
 _MOST_JOINED_ELEMENTS = 1 << 14
@@ -19,6 +22,23 @@ class Exchange:
         self._stand_ins: list[Operation] = []
         self._sent: list[str] = []  # in words, for the ranks to compare
         self._has_sent_gradients = False
+        self._places: dict[Node, int] = {}
+
+    def note(self, ordered: Sequence[Node]) -> None:
+        """Ranks pair their collectives by order, so they must build the same nodes in one order."""
+        if self.peers.is_alone:
+            return
+        places = self._places
+        places.update(zip(ordered, itertools.count(len(places))))
+        outline = [
+            (
+                node.type,
+                node.op.name if node.op is not None and walk.is_state(node.op) else "",
+                [(places.get(value.node), value.index) for value in node.inputs],
+            )
+            for node in ordered
+        ]
+        self._sent.append(f"{len(ordered)} ops of digest {zlib.crc32(repr(outline).encode()):x}")
 
     def total(self, local: Tensor, is_conditional: bool) -> Tensor:
         """A sum that ``is_conditional``, as in a branch or a loop, cannot wait for others."""
@@ -66,7 +86,7 @@ class Exchange:
                 for op, total in zip(ops, packing.unpack(self._total(packing.pack(own)), own)):
                     edits.replace_input(op, 0, tf.cast(total, op.inputs[0].dtype))
         sent, self._sent = self._sent, []
-        self.peers.require_same("models' exchanges", sent)
+        self.peers.require_same("graphs", sent)
 
 
 def _depths(built: Sequence[Operation], stand_ins: set[Operation]) -> dict[Operation, int]:

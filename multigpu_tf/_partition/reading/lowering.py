@@ -156,16 +156,20 @@ class _Scope:
 
         def connect() -> None:
             node.inputs = [self.value(tensor) for tensor in op.inputs]
-            node.controls = [self.node(each) for each in op.control_inputs]
+            node.controls = self.controls(op)
             if not node.inputs:
                 node.controls += self._pivot()
 
         self.lowering.pending.append(connect)
         return node
 
+    def controls(self, op: Operation) -> list[Node]:
+        """By name. TensorFlow's own order differs between processes, and ranks must build alike."""
+        return [self.node(each) for each in sorted(op.control_inputs, key=lambda each: each.name)]
+
     def waits(self, op: Operation) -> list[Node]:
         """What everything in a call must come after."""
-        return [*map(self.node, op.control_inputs), *self._pivot()]
+        return self.controls(op) + self._pivot()
 
 
 class _Call:
@@ -208,7 +212,7 @@ class _Call:
             tensor,
             lambda: (
                 [self._outer.value(tensor)],
-                list(map(self._outer.node, self._op.control_inputs)),
+                self._outer.controls(self._op),
             ),
         ).outputs[0]
 

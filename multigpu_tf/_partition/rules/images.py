@@ -28,7 +28,8 @@ def _register(kinds: str, inputs: str, output: str, is_product: bool = False) ->
             summed=["b"],
             shapes={inputs.index("s"): result} if "s" in inputs else {},
             is_product=is_product,
-            needs_a_row=output != "x" or node.type.endswith("GradGrad"),
+            # Given no rows, oneDNN's convolutions return the wrong shape, and its pooling crashes.
+            needs_a_row="s" not in inputs or output != "x",
         )
 
 

@@ -47,7 +47,7 @@ def _reduce(node: Node, rows: Rows) -> Signature | Plan | None:
         return Plan([layout, COPIES], [WHOLE], build=_extreme, dims=dims)
     deviation = _deviation(source, reduced) if node.type == "Mean" and rows.spans_ranks else None
     if deviation is not None:
-        build = functools.partial(_variance, reduced, *deviation)
+        build = functools.partial(_moment, reduced, *deviation)
         return Plan([layout, COPIES], [WHOLE], build=build, dims=dims)
     if node.type == "Mean" and not source.dtype.is_integer:
         return Plan([layout, COPIES], [PARTIAL], build=functools.partial(_mean, reduced), dims=dims)
@@ -72,27 +72,37 @@ def _mean(reduced: list[int], site: Site) -> list[list[Tensor]]:
     return [site.each(part)]
 
 
-def _deviation(squares: Value, reduced: list[int]) -> tuple[Value, Value] | None:
-    """``(x, c)`` if ``squares`` is ``(x - c) ** 2``, and ``c`` is alike along the reduced axes."""
-    chain = [squares.node]
-    if squares.node.type == "Square":
-        chain.append(squares.node.inputs[0].node)
-    if [each.type for each in chain] not in (["SquaredDifference"], ["Square", "Sub"]):
+def _deviation(terms: Value, reduced: list[int]) -> tuple[Value, Value, bool] | None:
+    """``x``, ``c`` and whether it is squared, if ``terms`` is ``x - c`` or the square of that.
+
+    ``c`` must be alike along the reduced axes.
+    """
+    chain = [terms.node]
+    if terms.node.type == "Square":
+        chain.append(terms.node.inputs[0].node)
+    kinds = [each.type for each in chain]
+    if kinds not in (["Sub"], ["SquaredDifference"], ["Square", "Sub"]):
         return None
     x, center = chain[-1].inputs
-    if x.dims != squares.dims or x.split != squares.split or not x.dtype.is_floating:
+    if x.dims != terms.dims or x.split != terms.split or not x.dtype.is_floating:
         return None
-    if squares.scope or center.dims is None or any(each.controls for each in chain):
+    if terms.scope or center.dims is None or center.split or any(each.controls for each in chain):
         return None
     padded = [1] * (len(x.dims or ()) - len(center.dims)) + list(center.dims)
-    return (x, center) if not center.split and all(padded[a] == 1 for a in reduced) else None
+    return (x, center, kinds != ["Sub"]) if all(padded[axis] == 1 for axis in reduced) else None
 
 
-def _variance(reduced: list[int], x: Value, center: Value, site: Site) -> list[Tensor]:
-    """Its sum over ranks does not wait for the mean's, so the two can cross together."""
-    mean, variance = site.moments(site.each(lambda t: widen(site.part(x, None, t))), reduced)
+def _moment(
+    reduced: list[int], x: Value, center: Value, is_squared: bool, site: Site
+) -> list[Tensor]:
+    """Its sum over ranks does not wait for the center's, so the two can cross together."""
+    mean, variance = site.shared(
+        ("moments", x, *reduced),
+        lambda: site.moments(site.each(lambda t: widen(site.part(x, None, t))), reduced),
+    )
     with site.once():
-        result = tf.cast(variance + tf.square(mean - widen(site.in_one_piece(center))), x.dtype)
+        offset = mean - widen(site.in_one_piece(center))
+        result = tf.cast(variance + tf.square(offset) if is_squared else offset, x.dtype)
         return [result if site.node.attr("keep_dims") else tf.squeeze(result, reduced)]
 
 
