@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, Sequence
 
-from . import _flags, _lineup, _real_scaling, _report, _scaling, _traces
+from . import _flags, _lineup, _real_scaling, _report, _scaling, _slow_link, _traces
 from ._check_plan import run_check
 from ._processes import Failed, run_apart
 from ._race import Race, verdict
@@ -38,6 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             results = _explain(flags.explain)
         elif flags.simulate:
             results, failures = command.simulate(flags)
+        elif flags.slow_link:
+            results, failures = _on_a_slow_link(flags)
         elif flags.calibrate or flags.real_scaling:
             results, failures = _on_own_hardware(flags)
         else:
@@ -102,6 +104,27 @@ def _on_own_hardware(flags: argparse.Namespace) -> tuple[dict[str, Any], list[st
         print(_report.real_scaling_text(reports[-1]), flush=True)
         failures += _real_scaling.failures(reports[-1])
     return {"machine": machine, "settings": _settings(flags), "real_scaling": reports}, failures
+
+
+def _on_a_slow_link(flags: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
+    workloads = [Workload.named(model, flags.width, flags.batch_size) for model in flags.model]
+    _check_batches(workloads, 2)
+    if any(workload.tables() for workload in workloads):
+        raise _UsageError("--slow-link needs a model without tables, whose bytes vary by step")
+    machine, reports = _machine(flags), []
+    for workload in workloads:
+        try:
+            reports.append(_slow_link.measure(workload, flags))
+        except OSError as error:
+            raise _UsageError(f"--slow-link needs Linux, root and iproute2: {error}") from error
+        print(_report.slow_link_text(reports[-1]), flush=True)
+    failures = [
+        f"{runner['name']} on {report['model']}"
+        for report in reports
+        for runner in report["runners"]
+        if runner["status"] == "failed"
+    ]
+    return {"machine": machine, "settings": _settings(flags), "slow_link": reports}, failures
 
 
 def _entries(

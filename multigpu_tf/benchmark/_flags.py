@@ -11,18 +11,21 @@ from typing import Callable, Iterable, Sequence
 from ._check_plan import CHECKS
 from ._lineup import RECORDS
 from ._models import MODELS
-from ._simulate.hardware import MEANINGS, PRESETS
+from ._simulate.hardware import MEANINGS, NETWORKS, PRESETS
 
 FEEDS = ("staged", "resident")
 METHODS = ("concat", "add_n", "packed", "nccl", "auto")
 
 # What runs in place of a race, and the flags that each such mode takes beside --json.
 _BY_TOWER = ("model", "devices", "tower_rows", "width", "method", "timeout")
+_TIMES = ("rounds", "seconds", "timeout")
+_NETWORK = ("hosts", "communication", "network_speed", "network_us")
 MODE_FLAGS = {
     "explain": (),
     "checks": ("devices", "feed", "timeout"),
     "real_scaling": (*_BY_TOWER, "rounds", "seconds", "feed", "jit", "peers", "threads"),
-    "simulate": (*_BY_TOWER, "traced_rows", *MEANINGS),
+    "slow_link": ("model", "batch_size", "width", "method", "threads", *_TIMES),
+    "simulate": (*_BY_TOWER, "traced_rows", *MEANINGS, *_NETWORK),
     "calibrate": (*_BY_TOWER, "traced_rows", "rounds", "seconds"),
 }
 
@@ -98,6 +101,7 @@ def make_parser() -> argparse.ArgumentParser:
         help="side measurements: " + _any_of(CHECKS, "all"),
     )
     add("--real-scaling", action="store_true", help="time N towers on N cores, or on N GPUs")
+    add("--slow-link", action="store_true", help="race two workers over a slowed link, as root")
     add(
         "--simulate",
         type=_names(PRESETS),
@@ -112,6 +116,10 @@ def make_parser() -> argparse.ArgumentParser:
     for field, meaning in MEANINGS.items():
         number = _not_negative if field.endswith("_us") else _positive
         add(_dashed(field), type=number, metavar="X", help=meaning)
+    add("--hosts", type=_counts, help="counts of hosts, each with the most --devices")
+    add("--communication", choices=NETWORKS, help="between the hosts (default: nccl)")
+    add("--network-speed", type=_positive, metavar="X", help="a host's, in Gbit/s (default: 25)")
+    add("--network-us", type=_not_negative, metavar="X", help="microseconds for each hop")
     return parser
 
 
@@ -120,6 +128,8 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argpar
     _check_mode(parser, flags)
     if flags.traced_rows == 1 and flags.tower_rows != 1:
         parser.error("--traced-rows must be 2 or more: shapes are extended from two batch sizes")
+    if not flags.hosts and any(getattr(flags, name) is not None for name in _NETWORK):
+        parser.error("--communication, --network-speed and --network-us need --hosts")
     users = [model for model in flags.model if ":" in model]
     if users and not flags.simulate:
         parser.error(f"--model {users[0]} needs --simulate")
@@ -142,7 +152,7 @@ def _check_mode(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> N
     for name in given:
         if mode and name not in (mode, "json", *MODE_FLAGS[mode]):
             parser.error(f"{_dashed(name)} has no meaning with {_dashed(mode)}")
-        if not mode and name in ("tower_rows", "traced_rows", *MEANINGS):
+        if not mode and name in ("tower_rows", "traced_rows", *MEANINGS, *_NETWORK):
             modes = [_dashed(other) for other, names in MODE_FLAGS.items() if name in names]
             parser.error(f"{_dashed(name)} needs {' or '.join(modes)}")
 

@@ -11,6 +11,7 @@ from typing import Any, Sequence
 SESSION_THREADS = [(0, 0), (1, 0), (1, -1)]
 STRATEGY_THREADS = [(0, 0), (1, 0), (1, 1)]
 OUR_THREADS = sorted({1, os.cpu_count() or 1})  # session_config's argument.
+PACKS = (1, 1 << 20, 4 << 20)  # Bytes in each of a strategy's collectives; 1 is one tensor.
 RECORDS = "tfrecord"  # The feed in whose race every runner reads a file.
 
 
@@ -68,7 +69,7 @@ def peer_entries(
     all_peers: bool, workers: int, tuned: bool, tables: Sequence[str] = (), on_records: bool = False
 ) -> list[Entry]:
     """A strategy tries each of ``tables`` with each thread setting."""
-    ways = [{"tables": mode} for mode in tables] or [{}]
+    ways: list[dict[str, Any]] = [{"tables": mode} for mode in tables] or [{}]
 
     def peer(
         name: str,
@@ -79,14 +80,16 @@ def peer_entries(
         tried = threads if tuned else threads[:1]
         return Entry(name, False, target, [{"threads": t, **way} for t in tried for way in ways])
 
-    def with_and_without_xla(name: str, target: str) -> list[Entry]:
+    def with_and_without_xla(name: str, target: str, packs: Sequence[int] = ()) -> list[Entry]:
+        # XLA gives all gradients at once, so there several packs could not overlap with anything.
+        packed = [{**ways[0], "bytes_per_pack": size} for size in packs]
         return [
-            peer(name, target, STRATEGY_THREADS, ways),
+            peer(name, target, STRATEGY_THREADS, ways + packed),
             peer(f"{name}+xla", target, STRATEGY_THREADS, [{**way, "xla": True} for way in ways]),
         ]
 
     if workers > 1:
-        return with_and_without_xla("multiworker", "_peers.strategies.MultiWorkerMirrored")
+        return with_and_without_xla("multiworker", "_peers.strategies.MultiWorkerMirrored", PACKS)
     if on_records:
         return with_and_without_xla("mirrored", "_peers.strategies.MirroredOnRecords")
     entries = [peer("feed_dict", "_peers.feed_dict.FeedDictLoop", SESSION_THREADS)]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import itertools
 import logging
 import multiprocessing
 import multiprocessing.connection
@@ -18,6 +19,8 @@ import time
 import traceback
 import warnings
 from typing import Any, Sequence
+
+from . import _links
 
 CLOSE_SECONDS = 10
 
@@ -42,7 +45,7 @@ class Remote:
 
     ``target`` is ``"module.name"`` within this package, so that the caller need not import
     TensorFlow. The processes start at once; ``wait`` gives what they built a chance to fail.
-    Given ``cores``, they run on no others.
+    Given ``cores``, each runs on its entry's. Given ``namespaces``, each has its entry's network.
     """
 
     def __init__(
@@ -50,18 +53,17 @@ class Remote:
         target: str,
         arguments: list[dict[str, Any]],
         timeout: float,
-        cores: Sequence[int] | None = None,
+        cores: Sequence[Sequence[int]] = (),
+        namespaces: Sequence[str] = (),
     ) -> None:
         self.timeout = timeout
         self._processes = []
         self._pipes = []
         self._busy = True
         context = _context()
-        for own_arguments in arguments:
+        for own in itertools.zip_longest(arguments, cores, namespaces):
             ours, theirs = context.Pipe()
-            process = context.Process(
-                target=_serve, args=(theirs, target, own_arguments, cores), daemon=True
-            )
+            process = context.Process(target=_serve, args=(theirs, target, *own), daemon=True)
             process.start()
             theirs.close()
             self._processes.append(process)
@@ -118,10 +120,15 @@ class Remote:
 
 def run_apart(target: str, timeout: float, **arguments: Any) -> Any:
     """The result of a function of this package, called in a new process."""
-    arguments = {"target": target, "arguments": arguments}
-    with contextlib.closing(Remote("_processes._Call", [arguments], timeout)) as remote:
+    return run_each(target, timeout, [arguments])[0]
+
+
+def run_each(target: str, timeout: float, arguments: Sequence[dict[str, Any]]) -> list[Any]:
+    """The same for several calls, which run at once."""
+    calls = [{"target": target, "arguments": own} for own in arguments]
+    with contextlib.closing(Remote("_processes._Call", calls, timeout)) as remote:
         remote.wait()
-        return remote.call("run")[0]
+        return remote.call("run")
 
 
 def free_addresses(count: int) -> list[str]:
@@ -165,7 +172,13 @@ def _find(target: str) -> Any:
     return getattr(importlib.import_module(f"{__package__}.{module}"), name)
 
 
-def _serve(pipe: Any, target: str, arguments: dict[str, Any], cores: Sequence[int] | None) -> None:
+def _serve(
+    pipe: Any,
+    target: str,
+    arguments: dict[str, Any],
+    cores: Sequence[int] | None,
+    namespace: str | None,
+) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C the parent ends us.
     os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"  # The runners share the GPUs' memory.
     warnings.filterwarnings("ignore", "No GPU")  # The report says so, once.
@@ -173,6 +186,8 @@ def _serve(pipe: Any, target: str, arguments: dict[str, Any], cores: Sequence[in
     try:
         if cores:  # Before TensorFlow starts its threads, which inherit this.
             os.sched_setaffinity(0, cores)
+        if namespace:
+            _links.enter(namespace)
         served = _find(target)(**arguments)
         pipe.send((None, None))
         while True:

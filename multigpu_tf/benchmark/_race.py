@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Iterator, Sequence
 
 from ._lineup import Entry, trainer_target
+from ._links import HOSTS, Link
 from ._processes import Failed, Remote, Skipped, free_addresses
 from ._workloads import Workload
 
@@ -23,15 +24,20 @@ class Race:
     rounds: int
     seconds: float
     timeout: float
-    cores: Sequence[int] | None = None
+    cores: Sequence[int] = ()  # To pin the one worker to, or one for each worker.
+    link: Link | None = None  # Between two workers, in place of loopback.
 
     def start(self, target: str, setup: dict[str, Any]) -> Remote:
         arguments = {"workload": self.workload, "towers": self.towers, **setup}
         if self.workers == 1:
-            return Remote(target, [arguments], self.timeout + self.seconds, self.cores)
+            return Remote(target, [arguments], self.timeout + self.seconds, [self.cores])
         addresses = free_addresses(self.workers)
+        if self.link:
+            addresses = [f"{host}:{own.partition(':')[2]}" for host, own in zip(HOSTS, addresses)]
         ranks = [dict(arguments, rank=rank, addresses=addresses) for rank in range(self.workers)]
-        return Remote(target, ranks, self.timeout + self.seconds)
+        cores = [[core] for core in self.cores]
+        namespaces = self.link.namespaces if self.link else ()
+        return Remote(target, ranks, self.timeout + self.seconds, cores, namespaces)
 
     def run(self, entries: Sequence[Entry]) -> list[dict[str, Any]]:
         """One result for each entry. An entry that cannot run does not stop the others."""

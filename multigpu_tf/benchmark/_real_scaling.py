@@ -33,7 +33,7 @@ def measure(
             flags.rounds,
             flags.seconds,
             flags.timeout,
-            usable_cores()[:towers] if pinned else None,
+            usable_cores()[:towers] if pinned else (),
         )
         for towers in tower_counts
     ]

@@ -54,6 +54,28 @@ def row_text(row: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def slow_link_text(report: dict[str, Any]) -> str:
+    cells, problems = [["runner", "step ms", "setup"]], []
+    for runner in report["runners"]:
+        if runner["status"] == "ok":
+            step = 1e3 * report["batch_size"] / runner["examples_per_second"]
+            cells.append([runner["name"], f"{step:,.1f}", _setup_text(runner["setup"])])
+        else:
+            problems.append(textwrap.indent(_problem_text(runner["name"], runner), "  "))
+    lines = [
+        f"\n{report['model']} (width {report['width']}, global batch {report['batch_size']}), on "
+        f"a link that takes {report['exchange_ms']:,.1f} ms for the gradient's "
+        f"{report['gradient_bytes'] / 1e6:,.1f} MB",
+        table(cells, left=(0, 2)),
+        *problems,
+    ]
+    if report["hidden"] is not None:
+        lines.append(f"  Hidden behind computing: {report['hidden']:.0%} of the exchange")
+    if report["verdict"]:
+        lines.append(f"  Ours over the fastest peer: {report['verdict']['ratio']:.2f}")
+    return "\n".join(lines)
+
+
 def verdicts_text(rows: Sequence[dict[str, Any]]) -> str:
     cells = [["model", "towers", "ratio", "ours", "fastest peer"]]
     for row in rows:
@@ -162,7 +184,8 @@ def _setup_text(setup: dict[str, Any]) -> str:
         threads = f", threads {setup['threads']}" if setup.get("threads") else ""
         return f"method {setup['method']}{threads}"
     tables = f", tables {setup['tables']}" if "tables" in setup else ""
-    return "threads {},{}".format(*setup["threads"]) + tables
+    packs = f", packs of {setup['bytes_per_pack']:,} B" if "bytes_per_pack" in setup else ""
+    return "threads {},{}".format(*setup["threads"]) + tables + packs
 
 
 def _count(number: int, noun: str) -> str:

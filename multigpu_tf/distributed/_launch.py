@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import logging
 import os
 import pickle
 import secrets
@@ -14,27 +16,31 @@ from typing import Any, Callable, Iterator, NamedTuple
 
 from multigpu_tf._checks import one_of, positive_number, whole_number
 from multigpu_tf._devices.names import Devices
-from multigpu_tf.distributed import _gpus, _ray, _sockets
+from multigpu_tf.distributed import _elastic, _gpus, _ray, _sockets
 from multigpu_tf.distributed._communication import CHOICES
 from multigpu_tf.distributed._environment import LOOPBACK, Address, Place
 from multigpu_tf.distributed._errors import GroupError, name_ranks
 from multigpu_tf.distributed._group import Group
 from multigpu_tf.distributed._join import join_at, require_tensorflow_2
 
+_log = logging.getLogger("multigpu_tf")
+
 
 class _Report(NamedTuple):
     """A worker's word to the caller. It travels as a plain tuple, which any process can read."""
 
-    # "start" opens an attempt; "echo" is an error that another rank's failure caused.
+    # "start" opens an attempt; "node" says where a worker runs; "echo" is an error that another
+    # rank's failure caused.
     kind: str
     rank: int
     pickled: bytes = b""
     trace: str = ""
+    node: str = ""
 
 
 def launch(
     work: Callable[[Group], Any],
-    workers: int = 1,
+    workers: int | tuple[int, int] = 1,
     devices: Devices = None,
     *,
     address: str | None = None,
@@ -46,7 +52,8 @@ def launch(
 
     Args:
         work: it and its result must be fit for ``cloudpickle``; build graphs inside it.
-        workers: the number of ranks.
+        workers: the number of ranks, or ``(least, most)``. Each attempt then takes as many as the
+            cluster has room for, and one that loses a node does not count as a failure.
         devices: each worker's own: a count, a list of names, or None for an equal share of the
             cluster's GPUs. GPUs are reserved if the cluster has any, or its autoscaler can add
             them, or the list names one.
@@ -67,18 +74,20 @@ def launch(
     """
     if not callable(work):
         raise TypeError(f"work must be a function that takes the group, got {work!r}")
-    workers = whole_number("workers", workers)
+    least, most = _bounds(workers)
     max_failures = whole_number("max_failures", max_failures, 0)
     timeout = positive_number("timeout", timeout)
     one_of("communication", communication, CHOICES)
     _gpus.gpus_wanted(devices)  # A bad name must raise before Ray starts.
     require_tensorflow_2()
     ray = _ray.import_ray()
-    # Ray's TensorflowTrainer is this plus TF_USE_LEGACY_KERAS=1, which would change `tf.keras`.
-    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-    with _ray.connected(address, workers) as local, contextlib.ExitStack() as cleanup:
-        gpus = _ray.gpus_to_reserve(devices, workers, fixed=local)
+    with _ray.connected(address, most) as local, contextlib.ExitStack() as cleanup:
+        try:
+            gpus = _ray.gpus_to_reserve(devices, most, fixed=local)
+        except ValueError:
+            gpus = _ray.gpus_to_reserve(devices, least, fixed=local)
+        resources = {"CPU": 1, "GPU": gpus} if gpus else {"CPU": 1}
         # On this node, so that it outlives any worker's.
         here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
             ray.get_runtime_context().get_node_id(), soft=True
@@ -86,27 +95,60 @@ def launch(
         mailbox = ray.util.queue.Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
         cleanup.callback(mailbox.shutdown, force=True)
         cleanup.enter_context(_own_interrupt_handler())
-        directory = os.getcwd()
-        trainer = DataParallelTrainer(
-            lambda: _run_worker(work, devices, timeout, communication, directory, mailbox),
-            scaling_config=ray.train.ScalingConfig(
-                num_workers=workers,
-                use_gpu=gpus > 0,
-                resources_per_worker={"CPU": 1, "GPU": gpus} if gpus else {"CPU": 1},
-            ),
-            run_config=ray.train.RunConfig(
-                # Ray Train's own records. It is given no checkpoint, so no other node writes here.
-                storage_path=cleanup.enter_context(tempfile.TemporaryDirectory()),
-                failure_config=_ray.failure_config(max_failures, timeout),
-            ),
+        worker = functools.partial(
+            _run_worker, work, devices, timeout, communication, os.getcwd(), mailbox
         )
-        try:
-            trainer.fit()
-        except ray.train.TrainingFailedError as error:
-            failure, cause = _explain(error, _last_attempt(mailbox))
-            raise failure from cause
-        results = {report.rank: report.pickled for report in _last_attempt(mailbox)}
-        return [pickle.loads(results[rank]) for rank in range(workers)]
+        is_elastic = isinstance(workers, (tuple, list))
+        while True:
+            count = _elastic.room_for(resources, least, most, timeout) if is_elastic else most
+            try:
+                _train(worker, count, resources, 0 if is_elastic else max_failures, timeout)
+            except ray.train.TrainingFailedError as error:
+                reports = _last_attempt(mailbox)
+                failure, cause = _explain(error, reports)
+                nodes = {report.node for report in reports if report.node}
+                if not (is_elastic and _elastic.has_lost_a_node(error, nodes, timeout)):
+                    max_failures -= 1
+                    if not is_elastic or max_failures < 0:
+                        raise failure from cause
+                _log.warning("Starting the workers again, after this: %s", failure)
+            else:
+                results = {r.rank: r.pickled for r in _last_attempt(mailbox) if r.kind == "result"}
+                return [pickle.loads(results[rank]) for rank in range(count)]
+
+
+def _bounds(workers: int | tuple[int, int]) -> tuple[int, int]:
+    if not isinstance(workers, (tuple, list)):
+        return (whole_number("workers", workers),) * 2
+    if len(workers) != 2:
+        raise ValueError(f"workers must be a number or (least, most), got {workers!r}")
+    least = whole_number("the least of the workers", workers[0])
+    return least, whole_number("the most of the workers", workers[1], least)
+
+
+def _train(
+    worker: Callable[[], None],
+    count: int,
+    resources: dict[str, int],
+    max_failures: int,
+    timeout: float,
+) -> None:
+    # Ray's TensorflowTrainer is this plus TF_USE_LEGACY_KERAS=1, which would change `tf.keras`.
+    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    train = _ray.import_ray().train
+    # For Ray Train's own records. It is given no checkpoint, so no other node writes here.
+    with tempfile.TemporaryDirectory() as records:
+        DataParallelTrainer(
+            lambda: worker(),
+            backend_config=_ray.signal_relay(),
+            scaling_config=train.ScalingConfig(
+                num_workers=count, use_gpu="GPU" in resources, resources_per_worker=resources
+            ),
+            run_config=train.RunConfig(
+                storage_path=records, failure_config=_ray.failure_config(max_failures, timeout)
+            ),
+        ).fit()
 
 
 def _run_worker(
@@ -131,6 +173,7 @@ def _run_worker(
         # Each attempt has its own token, which also keeps out a worker left from the last.
         offer = (host, port, secrets.token_bytes(32))
         host, port, token = ray.train.collective.broadcast_from_rank_zero(offer)
+        mailbox.put(tuple(_Report("node", rank, node=ray.get_runtime_context().get_node_id())))
         place = Place(rank, size, context.get_local_rank(), Address(host, port), owns_gpus=True)
         try:
             group = membership.enter_context(join_at(place, devices, timeout, token, communication))

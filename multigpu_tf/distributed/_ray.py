@@ -84,6 +84,26 @@ def failure_config(max_failures: int, timeout: float) -> Any:
     return config(**limits)
 
 
+def signal_relay() -> Any:
+    """Ray Train runs a worker's function outside the main thread, which alone hears signals."""
+    from ray.train.backend import Backend, BackendConfig
+
+    # Nested, so that they are pickled by value and Ray's controller need not import TensorFlow.
+    def relay() -> None:
+        from multigpu_tf._run.signals import relay_to_threads
+
+        relay_to_threads()
+
+    class Relay(Backend):
+        def on_start(self, worker_group: Any, backend_config: BackendConfig) -> None:
+            worker_group.execute(relay)
+
+    class Config(BackendConfig):
+        backend_cls = Relay
+
+    return Config()
+
+
 def gpus_to_reserve(devices: Devices, workers: int, fixed: bool) -> int:
     """For each worker, on the connected cluster. One that is not ``fixed`` may grow."""
     wanted = _gpus.gpus_wanted(devices)

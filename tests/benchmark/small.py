@@ -38,17 +38,24 @@ def apart(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
-def trainer_of(layers, devices, batch_size):
+def trainer_of(layers, devices, batch_size, **options):
     def tower(shard):
         return tf.reduce_mean(tf.square(layers(shard["x"], v1.get_variable("w", [256, 256]))))
 
     batch = {"x": np.ones((1, 256), np.float32)}
     optimizer = v1.train.GradientDescentOptimizer(1e-3)
-    return mg.Trainer(tower, optimizer, batch, batch_size, devices), batch
+    return mg.Trainer(tower, optimizer, batch, batch_size, devices, **options), batch
 
 
 def one_matrix(devices, batch_size):
     return trainer_of(tf.matmul, devices, batch_size)
+
+
+def centred(devices, batch_size, group=None):
+    def layers(x, w):
+        return (x @ w - tf.reduce_mean(x @ w, 0)) @ w
+
+    return trainer_of(layers, devices, batch_size, group=group, whole_batch=True)
 
 
 def five_trips(devices, batch_size):

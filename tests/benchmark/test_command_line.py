@@ -1,8 +1,12 @@
+import glob
 import json
+import os
 import re
+import shutil
 import statistics
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -165,6 +169,39 @@ def test_a_users_model_is_simulated_and_a_broken_one_named(capsys):
     assert lines["pcie", 3]["examples_per_second"] == 300_000 / lines["pcie", 3]["step_ms"]
 
 
+@pytest.mark.parametrize("communication", ["nccl", "ring"])
+def test_hosts_are_simulated_from_a_real_ranks_graph(communication):
+    flags = "--simulate nvlink --model tests.benchmark.small:centred --devices 2 --hosts 8"
+    network = f"--communication {communication} --network-speed 0.01 --network-us 70"
+    (simulation,) = run(*flags.split(), *network.split())["simulations"]
+    line = simulation["predictions"][-1]
+    assert (line["hosts"], line["towers"]) == (8, 16)
+    # At 1,000 bytes a millisecond. The row count, the mean and its gradient are gathered.
+    gradient, small = 2 * 7 / 8 * 4 * 256**2, 7 * (2 * 8 + 2 * 8 * 256)
+    assert line["link_ms"] == pytest.approx((gradient + small) / 1000, abs=1)
+    hops = line["step_ms"] - line["free_links_ms"] - (gradient + small) / 1000
+    small_hop = 0.5 if communication == "nccl" else 0.07
+    assert hops == pytest.approx(14 * 0.07 + 3 * 7 * small_hop, abs=0.6)
+
+
+def test_a_slow_link_carries_the_gradient_no_faster_than_it_was_set_to(capsys):
+    if (
+        os.geteuid()
+        or not shutil.which("tc")
+        or subprocess.run(["unshare", "-n", "true"]).returncode
+    ):
+        pytest.skip("needs root, iproute2 and network namespaces")
+    with mock.patch.object(_lineup, "PACKS", [1]):
+        flags = "--slow-link --model mlp --width 256 --threads default --rounds 1 --seconds 0.01"
+        (report,) = run(*flags.split())["slow_link"]
+    free, *slow = report["runners"]
+    assert report["gradient_bytes"] == 4 * (785 * 256 + 257 * 256 + 257 * 10)
+    assert free["status"] == "ok" and len(slow) == 3
+    assert all(256e3 / each["examples_per_second"] > 0.8 * report["exchange_ms"] for each in slow)
+    assert f"{report['hidden']:.0%} of the exchange" in capsys.readouterr().out
+    assert not glob.glob(f"/var/run/netns/multigpu-{os.getpid()}-*")
+
+
 def test_a_check_runs_instead_of_the_race(capsys):
     results = run("--checks", "fit-cost", "--feed", "resident", "--devices", "1")
     (line,) = results["checks"]["fit-cost"]["cases"]
@@ -184,6 +221,9 @@ def test_a_check_runs_instead_of_the_race(capsys):
         ("--simulate --link-speed 0", "above 0, got '0'"),
         ("--simulate --op-us nan", "0 or more, got 'nan'"),
         ("--simulate --traced-rows 1", "must be 2 or more"),
+        ("--simulate --network-speed 3", "need --hosts"),
+        ("--hosts 2", "need"),
+        ("--slow-link --model recommender", "without tables"),
         ("--tflops 3", "--tflops needs --simulate"),
         ("--tower-rows 3", "--tower-rows needs --real-scaling or --simulate or --calibrate"),
         ("--real-scaling --batch-size 8", "--batch-size has no meaning with --real-scaling"),

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from types import SimpleNamespace
 from unittest import mock
 
@@ -16,10 +17,10 @@ from multigpu_tf.distributed._launch import _explain, _Report
 from tests.distributed.ranks import Ranks
 from tests.distributed.test_docs import run_page
 from tests.distributed.test_join import listeners, on_loopback_only
-from tests.distributed.test_training import adam, global_batches, parts_of
+from tests.distributed.test_training import adam, global_batches, parts_of, start
 from tests.doc_examples import ROOT
 from tests.local_ray import quiet_ray_environment
-from tests.support import assert_same_weights, mlp, train_plainly, v1
+from tests.support import assert_same_weights, batches, mlp, train_plainly, v1
 
 PARTS = parts_of(32, 27)
 
@@ -118,11 +119,60 @@ def test_a_given_cluster_and_a_workers_exception(tmp_path):
     assert isinstance(cause, KeyError) and cause.args == ([0, 1, 2, 3],)
 
 
+def launch_and_lose_a_node():
+    """Of three nodes, one is killed. In the next attempt a worker gets SIGTERM."""
+    import ray
+    from ray.cluster_utils import Cluster
+
+    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1})
+    doomed = [cluster.add_node(num_cpus=1) for _ in range(2)][-1]
+    doomed_id, raylet = doomed.node_id, doomed.all_processes["raylet"][0].process.pid
+
+    def work(group):
+        def feed_dict(step):
+            if step == 5 and ray.get_runtime_context().get_node_id() == doomed_id:
+                os.kill(raylet, signal.SIGKILL)
+                os.kill(os.getpid(), signal.SIGKILL)
+            if step == 5 and group.size == 2 and group.rank == 1:
+                os.kill(os.getpid(), signal.SIGTERM)
+                time.sleep(1)
+
+        if group.rank == 0:
+            with open("sizes", "a") as sizes:
+                sizes.write(str(group.size))
+        with v1.Graph().as_default():
+            trainer = mg.Trainer(mlp, adam(), PARTS[0], 4, group=group)
+            with start(group) as sess:
+                files = dict(checkpoint_dir="saved", checkpoint_every=4, resume=True)
+                options = dict(seed=1, feed_dict=feed_dict, shared_data=True)
+                history = trainer.fit(sess, PARTS[0], 2, **options, **files)
+                return history.steps, mg.get_weights(sess)
+
+    try:
+        options = dict(address=cluster.address, max_failures=1, timeout=120)
+        results = distributed.launch(work, (2, 4), ["/cpu:0"], **options)
+        with pytest.raises(RuntimeError, match=r"room for 2 worker.*the least is 3"):
+            distributed.launch(work, (3, 4), ["/cpu:0"], address=cluster.address, timeout=8)
+        return results
+    finally:
+        cluster.shutdown()
+
+
+def test_an_elastic_launch_goes_on_without_a_killed_node_and_saves_on_sigterm(tmp_path):
+    results = in_driver(launch_and_lose_a_node, tmp_path)
+    assert (tmp_path / "sizes").read_text() == "322" and len(results) == 2
+    for steps, weights in results:
+        assert 16 - steps in (6, 7)  # where the signal stopped it; checkpoints were due at 4 and 8
+        assert_same_weights(weights, train_plainly(mlp, adam(), batches(PARTS[0], 4, 2, 1)))
+
+
 @pytest.mark.parametrize(
     "arguments, message",
     [
         (dict(work=None), "work must be a function"),
         (dict(workers=0), "workers must be"),
+        (dict(workers=(3, 2)), "the most of the workers must be"),
+        (dict(workers=(1, 2, 3)), r"a number or \(least, most\)"),
         (dict(max_failures=-1), "max_failures must be"),
         (dict(timeout=None), "timeout must be"),
         (dict(devices=["first"]), "not a device name"),

@@ -13,6 +13,7 @@ from typing import Any, Sequence, Tuple
 import numpy as np
 import tensorflow as tf
 
+from .._links import HOSTS
 from .._processes import Skipped
 from .._records import endless_batches
 from .._runner import Runner, device_names, gpus, move_averages
@@ -219,16 +220,30 @@ class MirroredOnRecords(Mirrored):
 
 
 class MultiWorkerMirrored(Mirrored):
-    """The same loop as one of several processes on this machine."""
+    """The same loop as one of several processes on this machine.
+
+    The gradients cross as one buffer or, given ``bytes_per_pack``, in the strategy's own packs.
+    """
 
     PACK_BELOW_BYTES = math.inf  # Each collective is a round trip between processes.
 
     def __init__(
-        self, workload: Workload, towers: int, rank: int, addresses: list[str], **options: Any
+        self,
+        workload: Workload,
+        towers: int,
+        rank: int,
+        addresses: list[str],
+        bytes_per_pack: int = 0,
+        **options: Any,
     ) -> None:
-        self.rank = rank
-        self.addresses = addresses
+        self.rank, self.addresses, self.bytes_per_pack = rank, addresses, bytes_per_pack
         super().__init__(workload, towers, **options)
+
+    def _all_reduce(self, gradients: list[Any]) -> list[Any]:
+        if not self.bytes_per_pack:
+            return super()._all_reduce(gradients)
+        options = tf.distribute.experimental.CommunicationOptions(self.bytes_per_pack)
+        return tf.distribute.get_replica_context().all_reduce("sum", gradients, options)
 
     def make_strategy(self, towers: int) -> Any:
         if gpus():
@@ -239,7 +254,8 @@ class MultiWorkerMirrored(Mirrored):
             {"cluster": {"worker": self.addresses}, "task": {"type": "worker", "index": self.rank}}
         )
         strategy = tf.distribute.MultiWorkerMirroredStrategy()
-        if not _keep_to_loopback(int(self.addresses[self.rank].rpartition(":")[2])):
+        host, _, port = self.addresses[self.rank].rpartition(":")
+        if host not in HOSTS and not _keep_to_loopback(int(port)):
             warnings.warn(
                 "MultiWorkerMirroredStrategy listens on all interfaces, with no authentication.",
                 stacklevel=1,

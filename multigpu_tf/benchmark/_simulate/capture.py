@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import importlib
 import json
 import os
 import sys
 import tempfile
-from typing import Any, Callable, List, Mapping, NamedTuple, Tuple
+from typing import Any, Callable, Mapping, NamedTuple, Tuple
 
 import numpy as np
 import tensorflow as tf
@@ -23,7 +24,9 @@ from .partitions import Unrolled
 from .step import Step
 
 Batch = Mapping[str, np.ndarray]
-Builder = Callable[[List[str], int], Tuple[mg.Trainer, Batch]]
+Builder = Callable[..., Tuple[mg.Trainer, Batch]]
+
+_PATIENCE = 86400  # The caller keeps the time.
 
 
 class _Trace(NamedTuple):
@@ -32,10 +35,12 @@ class _Trace(NamedTuple):
     path: str | None
 
 
-class _Session(v1.Session):
+class _Tracer:
     """Keeps the trace that ``fit`` takes for its timeline, with the graphs that ran."""
 
-    traced = None
+    def __init__(self, sess: v1.Session) -> None:
+        self.sess, self.traced = sess, None
+        self._run, sess.run = sess.run, self.run
 
     def run(
         self,
@@ -47,68 +52,95 @@ class _Session(v1.Session):
         if options is not None and options.trace_level and run_metadata is not None:
             options.output_partition_graphs = True
             self.traced = run_metadata
-        return super().run(fetches, feed_dict, options, run_metadata)
+        return self._run(fetches, feed_dict, options, run_metadata)
 
 
 def step(
-    model: Workload | str, towers: int, most_towers: int, rows: int, traced_rows: int, method: str
-) -> Step:
+    model: Workload | str,
+    towers: int,
+    most_towers: int,
+    rows: int,
+    traced_rows: int,
+    method: str,
+    rank: int = 0,
+    address: str | None = None,
+) -> Step | None:
     """The step of a model of ours, or of a user's ``"module:function"``, at ``rows`` a tower.
 
     No more than ``traced_rows`` a tower are computed. GPUs are used if there are ``most_towers``,
-    so that all the steps that will be compared are of one kind.
+    so that all the steps that will be compared are of one kind. With ``address`` this is one of two
+    ranks, of which the second only keeps the first company, on one CPU device.
     """
-    kind = "GPU" if len(gpus()) >= most_towers else "CPU"
+    kind = "GPU" if len(gpus()) >= most_towers and not rank else "CPU"
     if kind == "CPU":
         tf.config.experimental.set_visible_devices([], "GPU")
-    names = [f"{kind}:{index}" for index in range(towers)]
+    names = [f"{kind}:{index}" for index in range(1 if rank else towers)]
     devices = [f"/{name.lower()}" for name in names]
     build = _import(model) if isinstance(model, str) else _builder(model, method)
-    with tf.Graph().as_default():
-        trainer, data = _checked(build(devices, rows * towers))
-        variables = v1.trainable_variables()
-        model_bytes = sum(
-            variable.shape.num_elements() * variable.dtype.base_dtype.size for variable in variables
-        )
-        with _Session(config=mg.session_config(devices)) as sess:
-            if isinstance(model, str):
-                sess.run([v1.global_variables_initializer(), v1.local_variables_initializer()])
-                sess.run(v1.tables_initializer())
-            else:
-                load_first_weights(sess, model)
-            trace = _trace(sess, trainer, data, min(rows, traced_rows) * towers)
-            ran = runs.read(trace.metadata)
-            if traced_rows < rows:
-                fewer = traced_rows // 2
-                small = runs.read(_trace(sess, trainer, data, fewer * towers).metadata)
-                ran = runs.extrapolate(small, ran, (rows - traced_rows) / (traced_rows - fewer))
+    with tf.Graph().as_default(), contextlib.ExitStack() as stack:
+        if address is None:
+            trainer, data = _checked(build(devices, rows * towers))
+            sess = v1.Session(config=mg.session_config(devices))
+        else:
+            from multigpu_tf import distributed
+
+            joining = distributed.join(devices, _PATIENCE, address=address, rank=rank, size=2)
+            group = stack.enter_context(joining)
+            trainer, data = _checked(build(group.devices, 2 * rows * towers, group=group))
+            sess = group.session()
+        tracer, variables = _Tracer(stack.enter_context(sess)), v1.trainable_variables()
+        if isinstance(model, str):
+            sess.run([v1.global_variables_initializer(), v1.local_variables_initializer()])
+            sess.run(v1.tables_initializer())
+        else:
+            load_first_weights(sess, model)
+        fewer = traced_rows // 2
+        counts = [traced_rows, fewer] if traced_rows < rows else [rows]
+        traces = [_trace(tracer, trainer, data, count * towers, rank) for count in counts]
+    if rank:
+        return None
+    trace, *smaller = filter(None, traces)
+    ran = runs.read(trace.metadata)
+    for small in smaller:
+        further = (rows - traced_rows) / (traced_rows - fewer)
+        ran = runs.extrapolate(runs.read(small.metadata), ran, further)
     handles = [variable.op.name for variable in variables]
     unrolled = Unrolled(trace.metadata.partition_graphs, ran, trace.input_ops, handles)
-    return Step(
-        unrolled.work, names, rows * towers, model_bytes, sorted(unrolled.opaque), trace.path
-    )
+    size = sum(each.shape.num_elements() * each.dtype.base_dtype.size for each in variables)
+    return Step(unrolled.work, names, rows * towers, size, sorted(unrolled.opaque), trace.path)
 
 
-def _trace(sess: _Session, trainer: mg.Trainer, data: Batch, rows: int) -> _Trace:
+def _trace(
+    tracer: _Tracer, trainer: mg.Trainer, data: Batch, rows: int, rank: int
+) -> _Trace | None:
     batch = {name: np.take(data[name], range(rows), axis=0, mode="wrap") for name in data}
-    sess.traced = None
+    tracer.traced = None
     with tempfile.TemporaryDirectory() as directory:
         path = os.path.join(directory, "step.json")
-        history = trainer.fit(sess, batch, shuffle=False, timeline=path, progress=False)
+        history = trainer.fit(tracer.sess, batch, shuffle=False, timeline=path, progress=False)
+        if rank:
+            return None
         with open(path, encoding="utf-8") as file:
             ops = json.load(file)["multigpu_tf"]["ops"]
-    if sess.traced is None:
+    if tracer.traced is None:
         raise RuntimeError("fit wrote its timeline without a traced Session.run")
     input_ops = {op["name"] for op in ops if op["phase"] == "input"}
-    return _Trace(sess.traced, input_ops, getattr(history, "path", None))
+    return _Trace(tracer.traced, input_ops, getattr(history, "path", None))
 
 
 def _builder(workload: Workload, method: str) -> Builder:
-    def build(devices: list[str], batch_size: int) -> tuple[mg.Trainer, Batch]:
+    def build(devices: list[str], batch_size: int, **group: Any) -> tuple[mg.Trainer, Batch]:
         data = dataclasses.replace(workload, batch_size=batch_size, steps=1).data()
         tower = tower_fn(workload)
         trainer = mg.Trainer(
-            tower, optimizer(workload), data, batch_size, devices, method=method, whole_batch=False
+            tower,
+            optimizer(workload),
+            data,
+            batch_size,
+            devices,
+            method=method,
+            whole_batch=False,
+            **group,
         )
         return trainer, data
 

@@ -9,7 +9,7 @@ from .. import _lineup, _real_scaling
 from .._processes import Failed, run_apart
 from .._workloads import Workload
 from . import report
-from .hardware import PRESETS, Hardware
+from .hardware import PRESETS, USUAL_NETWORK, Hardware, Network
 from .study import Study
 
 
@@ -44,10 +44,18 @@ def _simulate(
 ) -> tuple[dict[str, Any], list[str]]:
     print(report.hardware_text(hardware), flush=True)
     simulations, failures = [], []
+    host_counts = [count for count in flags.hosts or () if count > 1]
+    network = Network(
+        flags.communication or USUAL_NETWORK.communication,
+        flags.network_speed or USUAL_NETWORK.speed,
+        flags.network_us,
+    )
     for name in flags.model:
         model = name if ":" in name else Workload.named(name, flags.width)
         rows = flags.tower_rows, flags.traced_rows
-        study = Study(model, tower_counts, *rows, flags.method or "auto", flags.timeout)
+        study = Study(
+            model, tower_counts, *rows, flags.method or "auto", flags.timeout, host_counts, network
+        )
         try:
             simulations.append(study.run(hardware))
         except Failed as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 
@@ -44,6 +45,34 @@ PRESETS = {
 
 # For ops that a graph on real GPUs leaves on the CPU, and for the bus between the two.
 HOST = Hardware(0.5, 0.5, 50, 2, link_speed=25, link_us=15)
+
+
+class Network(NamedTuple):
+    """Equal hosts, each with one link to a switch that is never the limit."""
+
+    communication: str  # As for ``join``. Only dense gradients can go by NCCL.
+    speed: float  # Gbit/s, nominal.
+    hop_us: float | None  # In place of that of the way that the gradients take.
+
+    def route(self, hosts: int, size: float, is_gradient: bool) -> Route:
+        """Of a sum over the hosts. Round a ring, each sends 2 (hosts - 1) parts of it."""
+        way = self.communication if is_gradient else "ring"
+        most_speed, hop_us = NETWORKS[way]
+        if self.hop_us is not None and way == self.communication:
+            hop_us = self.hop_us
+        speed = 1e9 * min(0.8 * self.speed / 8, most_speed)
+        hops, sent = 2 * (hosts - 1), 2 * (hosts - 1) * size / hosts
+        if way == "nccl":  # Its calls run one after another.
+            return Route(("network",), sent / speed + 1e-6 * hop_us * hops, 0.0)
+        if size * (hosts - 2) <= 2**17 * hosts and size * hosts <= 2**22:  # These are gathered.
+            hops, sent = hosts - 1, (hosts - 1) * size
+        copies = 2 * size / (1e9 * HOST.link_speed)
+        return Route(("network",), sent / speed, 1e-6 * hop_us * hops + copies)
+
+
+# Assumptions: the most GB/s that each way can send, and its microseconds for a hop.
+NETWORKS = {"nccl": (math.inf, 20.0), "ring": (1.0, 500.0)}
+USUAL_NETWORK = Network("nccl", 25, None)
 
 MEANINGS = {
     "tflops": "a device's float32 products, in TFLOP/s",

@@ -14,11 +14,13 @@ import tensorflow as tf
 from . import costs
 from .costs import Value
 from .runs import Run, Runs
-from .step import Kernel, Transfer, Wait, Work
+from .step import Collective, Kernel, Transfer, Wait, Work
 
 _SENDS = ("_Send", "_HostSend")
 _RECEIVES = ("_Recv", "_HostRecv")
 _MERGES = ("Merge", "RefMerge")
+_COLLECTIVES = ("CollectiveReduceV2", "CollectiveGatherV2")
+_FEW_BYTES = 64  # A sum of no more is of losses or counts.
 
 
 class _Arrival(NamedTuple):
@@ -30,7 +32,7 @@ class _Arrival(NamedTuple):
 
 
 def short(device: str) -> str:
-    return device.replace("/job:localhost/replica:0/task:0/device:", "")
+    return device.rpartition("/device:")[2]
 
 
 class Unrolled:
@@ -71,6 +73,7 @@ class Unrolled:
             for index in range(len(runs[node.name])):
                 self.work[self._first_place[node.name] + index] = self._work(node, index)
         self._add_rings([node for node in ran if node.op == "NcclAllReduce"])
+        self._unmark_early_sums()
 
     def _computed_from(self, sources: Iterable[str]) -> set[str]:
         readers = defaultdict(list)
@@ -99,6 +102,9 @@ class Unrolled:
         needs = sorted({arrival.place for arrival in awaited if arrival})
         inputs = [arrival.value if arrival else Value() for arrival in read]
         outputs = [value for _, value in sorted(runs[index].outputs.items())]
+        if node.op in _COLLECTIVES:
+            may_be_gradient = "float" in inputs[0].dtype and inputs[0].size > _FEW_BYTES
+            return Collective(inputs[0].size, needs, self._key(node) if may_be_gradient else None)
         if node.name in self._staged or costs.is_free(node.op, inputs, outputs):
             return Wait(needs)
         if costs.is_opaque(node.op):
@@ -111,6 +117,25 @@ class Unrolled:
             needs,
             any(value.dtype in ("float16", "bfloat16") for value in inputs),
         )
+
+    def _key(self, collective: tf.compat.v1.NodeDef) -> int | None:
+        """Keys rise in the order of building. A sum whose shape varies has no constant one."""
+        source = self._nodes[collective.input[3].partition(":")[0]]
+        return int(tf.make_ndarray(source.attr["value"].tensor)) if source.op == "Const" else None
+
+    def _unmark_early_sums(self) -> None:
+        """A sum that a product waits for, such as batch norm's, is no gradient's."""
+        waiting = [work for work in self.work if isinstance(work, Kernel) and work.flops]
+        seen: set[int] = set()
+        pending = [need for work in waiting for need in work.needs]
+        while pending:
+            place = pending.pop()
+            if place not in seen:
+                seen.add(place)
+                work = self.work[place]
+                pending += work.needs
+                if isinstance(work, Collective):
+                    self.work[place] = work._replace(turn=None)
 
     def _arrivals(self, edge: str) -> list[_Arrival]:
         """Every value that an input such as ``"op:1"`` or ``"^op"`` carried, in order."""

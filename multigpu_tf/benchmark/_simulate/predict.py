@@ -6,9 +6,9 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
-from .hardware import HOST, Hardware
+from .hardware import HOST, USUAL_NETWORK, Hardware, Network
 from .scheduler import Task, finish_times
-from .step import Kernel, Step, Transfer, Work
+from .step import Collective, Kernel, Step, Transfer, Work
 
 
 class Traffic(NamedTuple):
@@ -21,7 +21,7 @@ class Traffic(NamedTuple):
 
 class Prediction(NamedTuple):
     step_ms: float
-    free_links_ms: float  # The step's time if transfers between towers took none.
+    free_links_ms: float  # The step's time if transfers between towers and hosts took none.
     compute_ms: float  # Of the device that computes longest.
     link_ms: float  # Of the link, in or out, that is busy longest.
 
@@ -36,8 +36,11 @@ def traffic(step: Step) -> Traffic:
     return Traffic(busiest, received[busiest], sent[busiest])
 
 
-def predict(step: Step, hardware: Hardware) -> Prediction:
-    tasks = [_task(work, step, hardware) for work in step.work]
+def predict(
+    step: Step, hardware: Hardware, hosts: int = 1, network: Network = USUAL_NETWORK
+) -> Prediction:
+    """All hosts run ``step`` in time with each other."""
+    tasks = _tasks(step, hardware, hosts, network)
     computing: dict[str, float] = defaultdict(float)
     sending: dict[str, float] = defaultdict(float)
     for work, task in zip(step.work, tasks):
@@ -46,10 +49,23 @@ def predict(step: Step, hardware: Hardware) -> Prediction:
     free_links = hardware._replace(link_speed=math.inf, link_us=0)
     return Prediction(
         1e3 * max(finish_times(tasks)),
-        1e3 * max(finish_times([_task(work, step, free_links) for work in step.work])),
+        1e3 * max(finish_times(_tasks(step, free_links, 1, network))),
         max(computing.values(), default=0.0),
         max(sending.values(), default=0.0),
     )
+
+
+def _tasks(step: Step, hardware: Hardware, hosts: int, network: Network) -> list[Task]:
+    tasks = [_task(work, step, hardware) for work in step.work]
+    sums = [(place, work) for place, work in enumerate(step.work) if isinstance(work, Collective)]
+    previous: list[int] = []
+    for place, work in sorted(sums, key=lambda pair: pair[1].turn or 0) if hosts > 1 else ():
+        resources, seconds, latency = network.route(hosts, work.size, work.turn is not None)
+        needs = list(work.needs)
+        if work.turn is not None and network.communication == "nccl":
+            needs, previous = needs + previous, [place]
+        tasks[place] = Task(resources, seconds, needs, latency)
+    return tasks
 
 
 def _task(work: Work, step: Step, hardware: Hardware) -> Task:

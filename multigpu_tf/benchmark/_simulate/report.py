@@ -19,12 +19,13 @@ def hardware_text(hardware: Mapping[str, Hardware]) -> str:
 def simulation_text(simulation: dict[str, Any]) -> str:
     graphs, size = simulation["graphs"], simulation["model_bytes"]
     titles = ["step ms", "with free links", "computing", "busiest link", "examples/sec"]
-    times = [["simulated on", "towers", *titles, "efficiency"]]
+    times = [["simulated on", "hosts", "towers", *titles, "efficiency"]]
     for line in simulation["predictions"]:
         keys = ("step_ms", "free_links_ms", "compute_ms", "link_ms")
         times.append(
             [
                 line["hardware"],
+                str(line["hosts"]),
                 str(line["towers"]),
                 *(f"{line[key]:,.3f}" for key in keys),
                 f"{line['examples_per_second']:,.0f}",
@@ -44,6 +45,10 @@ def simulation_text(simulation: dict[str, Any]) -> str:
         f"traced at {simulation['traced_rows']} rows a tower; P is {size / 1e6:,.3f} MB",
         table(moved, left=(3,)),
     ]
+    if simulation["network"]:
+        lines.append(
+            "  Between hosts: {communication} on {speed:g} Gbit/s".format(**simulation["network"])
+        )
     if graphs[-1]["path"]:
         lines.append(f"  What ran with the most towers: {graphs[-1]['path']}")
     opaque = sorted({op for graph in graphs for op in graph["opaque_ops"]})

@@ -26,7 +26,15 @@ class Wait(NamedTuple):
     needs: Sequence[int] = ()
 
 
-Work = Union[Kernel, Transfer, Wait]
+class Collective(NamedTuple):
+    """A sum over hosts."""
+
+    size: float
+    needs: Sequence[int] = ()
+    turn: int | None = None  # Of a dense gradient's, among them. NCCL keeps to that order.
+
+
+Work = Union[Kernel, Transfer, Wait, Collective]
 
 
 class Step(NamedTuple):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any, Mapping, NamedTuple, Sequence
 
-from .._processes import run_apart
+from .._processes import free_addresses, run_apart, run_each
 from .._workloads import Workload
-from .hardware import Hardware
+from .hardware import USUAL_NETWORK, Hardware, Network
 from .predict import predict, traffic
 from .step import Kernel, Step
 
+_CAPTURE = "_simulate.capture.step"
 USERS_ROWS, USERS_TRACED_ROWS = 64, 4
 TRACED_FLOPS = 1e10  # A tower's step of more than this is traced on fewer rows.
 
@@ -21,30 +22,39 @@ class Study(NamedTuple):
     traced_rows: int | None
     method: str
     timeout: float
+    host_counts: Sequence[int] = ()  # Each host has the most towers.
+    network: Network = USUAL_NETWORK
 
     def run(self, hardware: Mapping[str, Hardware]) -> dict[str, Any]:
         rows, traced_rows = self._rows()
-        shared = {"most_towers": self.tower_counts[-1], "rows": rows, "traced_rows": traced_rows}
-        steps = [
-            run_apart(
-                "_simulate.capture.step",
-                self.timeout,
-                model=self.model,
-                towers=towers,
-                method=self.method,
-                **shared,
-            )
-            for towers in self.tower_counts
-        ]
+        most = self.tower_counts[-1]
+        shared = dict(
+            model=self.model,
+            most_towers=most,
+            rows=rows,
+            traced_rows=traced_rows,
+            method=self.method,
+        )
+        steps = [run_apart(_CAPTURE, self.timeout, towers=n, **shared) for n in self.tower_counts]
+        cases = [(step, 1) for step in steps]
+        if self.host_counts:
+            # The first of two real ranks stands for each host.
+            (address,) = free_addresses(1)
+            ranks = [dict(shared, towers=most, rank=rank, address=address) for rank in range(2)]
+            step = run_each(_CAPTURE, self.timeout, ranks)[0]
+            cases += [(step, hosts) for hosts in self.host_counts]
         return {
             "model": self.model if isinstance(self.model, str) else self.model.model,
             "simulated": True,
             "tower_rows": rows,
             "traced_rows": traced_rows,
             "model_bytes": steps[0].model_bytes,
+            "network": self.network._asdict() if self.host_counts else None,
             "graphs": [_graph(step) for step in steps],
             "predictions": [
-                line for name, own in hardware.items() for line in _predictions(steps, name, own)
+                line
+                for name, own in hardware.items()
+                for line in _predictions(cases, name, own, self.network)
             ],
         }
 
@@ -74,15 +84,18 @@ def _graph(step: Step) -> dict[str, Any]:
     }
 
 
-def _predictions(steps: Sequence[Step], name: str, hardware: Hardware) -> list[dict[str, Any]]:
-    predictions = [predict(step, hardware) for step in steps]
+def _predictions(
+    cases: Sequence[tuple[Step, int]], name: str, hardware: Hardware, network: Network
+) -> list[dict[str, Any]]:
+    predictions = [predict(step, hardware, hosts, network) for step, hosts in cases]
     return [
         {
             "hardware": name,
-            "towers": len(step.towers),
+            "hosts": hosts,
+            "towers": hosts * len(step.towers),
             **prediction._asdict(),
-            "examples_per_second": 1e3 * step.rows / prediction.step_ms,
+            "examples_per_second": 1e3 * hosts * step.rows / prediction.step_ms,
             "efficiency": predictions[0].step_ms / prediction.step_ms,
         }
-        for step, prediction in zip(steps, predictions)
+        for (step, hosts), prediction in zip(cases, predictions)
     ]
