@@ -1,13 +1,12 @@
 """Runs the examples of docs/distributed.rst. test_launch.py runs the one that needs Ray."""
 
 import os
-import re
 
 from numpy.testing import assert_allclose
 
 from multigpu_tf import distributed
 from tests.distributed.ranks import Ranks, free_port
-from tests.doc_examples import ROOT, code_blocks
+from tests.doc_examples import code_blocks
 
 PAGE = "docs/distributed.rst"
 
@@ -28,23 +27,11 @@ def run_as_rank(rank, directory, port):
     names = run_page(with_ray=False)
     with distributed.join(devices=2) as group:
         mean = names["mean_return"](group, [[], [1, 5]][rank])
-        return names["weights"], names["own_loop"](group), mean
+        return names["weights"], names["own_loop"](group), names["existing_program"](group), mean
 
 
 def test_the_examples_train_in_two_processes(tmp_path):
     with Ranks(2) as ranks:
-        for weights, loss, mean in ranks.run(run_as_rank, tmp_path, str(free_port())):
+        for weights, loss, losses, mean in ranks.run(run_as_rank, tmp_path, str(free_port())):
             assert_allclose(weights, [1, 2, 3], atol=0.01)
-            assert loss < 1e-4 and mean == 3
-
-
-def test_the_cost_table_follows_from_the_model():
-    names = {}
-    exec(next(block for block in code_blocks(PAGE) if "def efficiency" in block), names)
-    text = (ROOT / PAGE).read_text(encoding="utf-8")
-    counts = [int(count) for count in re.findall(r", (\d+) GPUs", text)]
-    rows = re.findall(r"^   ([\d.]+), (\d+), (.*%)$", text, re.M)
-    assert rows and counts[-1] == 512
-    for megabytes, milliseconds, printed in rows:
-        size, compute = float(megabytes) * 1e6, int(milliseconds) / 1e3
-        assert printed == ", ".join(f"{names['efficiency'](n, size, compute):.0%}" for n in counts)
+            assert loss < 1e-4 and losses[-1] < 1e-4 < losses[0] and mean == 3

@@ -53,10 +53,11 @@ SIGNATURES = {
     "method='auto', jit=False, dtypes=None, variable_device=None, var_list=None, "
     "global_step=None, after_update=None, clip_norm=None, accumulate=1, loss_scale=None, "
     "skip_nonfinite=False, group=None, precision=None, whole_batch=None, carry=None, "
-    "clip_jointly=False",
+    "clip_jointly=False, compress=None",
     "Trainer.fit": "self, sess, data, epochs=1, *, shuffle=True, seed=None, feed_dict=None, "
     "max_steps=None, on_epoch=None, validation=None, checkpoint_dir=None, checkpoint_every=None, "
-    "resume=False, saver=None, log_dir=None, timeline=None, progress=None, read_ahead=None",
+    "resume=False, saver=None, log_dir=None, timeline=None, progress=None, read_ahead=None, "
+    "shared_data=False",
     "Trainer.evaluate": "self, sess, data, feed_dict=None",
 }
 DISTRIBUTED = {
