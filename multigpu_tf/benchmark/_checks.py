@@ -96,8 +96,9 @@ def whole_batch(model: str, towers: int, epochs: int = 4, rounds: int = 21) -> d
 def partition(towers: int, ops: int) -> dict[str, Any]:
     with tf.Graph().as_default() as built:
         x = hidden = v1.placeholder(tf.float32, [None, 4])
-        # A layer of this net, with its gradient and its update, has about 80 ops.
-        for index in range(max(ops // 80, 1)):
+        index = 0
+        while built.version < ops / 5:  # Gradients and updates bring four more ops for each.
+            index += 1
             hidden = tf.matmul(hidden, v1.get_variable(f"layer_{index}", [4, 4]))
             mean, variance = tf.nn.moments(hidden, [index % 2], keepdims=True)
             hidden = tf.tanh((hidden - mean) * tf.math.rsqrt(variance + 1e-3))

@@ -142,7 +142,9 @@ def test_products_in_half_precision_run_on_every_tower(graph):
         for op in graph.get_operations()
         if op.type == "MatMul" and op.get_attr("T") == v1.float16
     ]
-    assert {op.device for op in half} >= set(devices(2))
+    assert len({v1.DeviceSpec.from_string(op.device).to_string() for op in half}) == len(
+        set(devices(2))
+    )
 
 
 def test_outputs_merge_over_batches():

@@ -1,10 +1,13 @@
 """The recipes that run a session of their own, against plain one-device TensorFlow."""
 
 import glob
+import re
 
 import numpy as np
 import pytest
 import tensorflow as tf
+
+from tests.doc_examples import ROOT
 
 from . import one_device
 from .page import FIT, RECIPES, assert_same_weights, in_order, recipe, run
@@ -26,7 +29,9 @@ def saved(path):
 
 
 def test_every_recipe_has_a_test():
-    assert set(RECIPES) == {*MODELS, BEST, FINE_TUNING, EXPORT, "TFRecords", *READERS, MONITORED}
+    here = {*MODELS, BEST, FINE_TUNING, EXPORT, "TFRecords", *READERS, MONITORED}
+    in_keras = (ROOT / "tests/keras/test_recipes.py").read_text(encoding="utf-8")
+    assert set(RECIPES) == here | set(re.findall(r'program\("(.+?)"', in_keras))
 
 
 @pytest.mark.parametrize("title", READERS)
