@@ -17,6 +17,7 @@ from multigpu_tf.distributed._launch import _explain, _Report
 from tests.distributed.ranks import Ranks
 from tests.distributed.test_docs import run_page
 from tests.distributed.test_join import listeners, on_loopback_only
+from tests.distributed.test_launchers import SLOW
 from tests.distributed.test_training import adam, global_batches, parts_of, start
 from tests.doc_examples import ROOT
 from tests.local_ray import quiet_ray_environment
@@ -158,6 +159,7 @@ def launch_and_lose_a_node():
         cluster.shutdown()
 
 
+@SLOW
 def test_an_elastic_launch_goes_on_without_a_killed_node_and_saves_on_sigterm(tmp_path):
     results = in_driver(launch_and_lose_a_node, tmp_path)
     assert (tmp_path / "sizes").read_text() == "322" and len(results) == 2

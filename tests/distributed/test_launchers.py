@@ -11,10 +11,14 @@ import pytest
 
 from tests.doc_examples import ROOT
 
+SLOW = pytest.mark.skipif(
+    not os.environ.get("MULTIGPU_TF_ALL_LAUNCHERS"), reason="scripts/launchers runs it"
+)
+
 
 def needs(program, slow=False):
-    if slow and not os.environ.get("MULTIGPU_TF_ALL_LAUNCHERS"):
-        return pytest.mark.skip(reason="scripts/launchers runs it")
+    if slow and SLOW.args[0]:
+        return SLOW
     return pytest.mark.skipif(not shutil.which(program), reason=f"needs {program}")
 
 

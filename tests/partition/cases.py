@@ -285,6 +285,7 @@ def elementwise_ops():
         for index, argument in enumerate(definition.input_arg):
             types = [argument.type] if argument.type else allowed[argument.type_attr]
             liked = [v1.float32, v1.int32, v1.complex64, v1.bool, v1.string]
+            liked = liked[kind == "TruncateDiv" :]  # of floats, 1.15 has only XLA's kernel
             dtype = next(t for t in liked if not types or t.as_datatype_enum in types)
             value = v1.sigmoid(f32(x) + index)
             value = (
