@@ -67,11 +67,14 @@ class _Ties:
         self._found: dict[frozenset[Operation], dict[str, Gradient]] = {}
 
     def tie(self, original: Tensor, result: Tensor) -> Tensor:
-        behind = walk.ancestors([original])
+        # What lies behind an input gets its gradient through that input.
+        stops = {tensor.op for tensor in self._inputs}
+        behind = walk.ancestors([original], lambda op: op not in stops)
+        reached = {original.name, *(tensor.name for op in behind for tensor in op.inputs)}
         sources = [
             op.outputs[0] for op in behind if op in self._variables or op.type == "Placeholder"
         ]
-        sources += [tensor for tensor in self._inputs if tensor.op in behind]
+        sources += [tensor for tensor in self._inputs if tensor.name in reached]
         named = {t.name: t for t in sources if t.op in self._variables or t.dtype.is_floating}
         if not named:
             return result
@@ -123,7 +126,13 @@ class _Ties:
             )
             with compat.outside_scopes(self._partition.graph):
                 gate = not all(map(compat.is_resource_variable, trained))
-                plain = tf.gradients(list(results), wanted, list(seeds), gate_gradients=gate)
+                plain = tf.gradients(
+                    list(results),
+                    wanted,
+                    list(seeds),
+                    gate_gradients=gate,
+                    stop_gradients=list(self._inputs),
+                )
             names = [v.op.outputs[0].name for v in trained] if is_trained else [source.name]
             found.update(
                 zip(names, self._partition.gradients(plain, wanted, "auto", together=False))

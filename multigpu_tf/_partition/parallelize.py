@@ -68,6 +68,11 @@ def parallelize(
         dense = [leaf for leaf in tf.nest.flatten(fetches) if not isinstance(leaf, _COMPOSITES)]
         names = {graph.as_graph_element(leaf).name for leaf in _leaves(dense)}
         results = partition.compute([[element] for element in elements], may_have_rows=names)
+        for name in partition.with_all_rows:
+            warn(
+                f"The result {name!r} is not known to have one entry per row, so each rank gets "
+                "that of all ranks. For its own rows, reshape it to `tf.shape(x)[0]` of an input."
+            )
         if checks:
             results = [tf.group(r, checks) if isinstance(r, tf.Operation) else r for r in results]
         warn_of_low_share(partition.analysis.nodes, len(variables.devices))
@@ -115,6 +120,13 @@ def _span(
                 f"across ranks the input {tensor.name!r} needs a known rank and None for its row "
                 f"count, but has the shape {tensor.shape}. A graph with a fixed count cannot take "
                 "all ranks' rows."
+            )
+        behind = walk.ancestors([tensor]) if tensor.dtype.is_floating else set()
+        for variable in (v for v in tf.trainable_variables() if v.op in behind):
+            raise ValueError(
+                f"across ranks the input {tensor.name!r} must not depend on the trainable variable "
+                f"{variable.op.name!r}, whose gradient would miss the other ranks' rows. List the "
+                "tensors from which it is computed."
             )
     trained = [v for v in tf.trainable_variables() if v.op in model and v.shape.num_elements()]
     reads, checks = [], []

@@ -36,6 +36,7 @@ class Partition:
     Attributes:
         ops: all that it has built.
         own_rows: the names of the tensors for which a rank was given only its own rows.
+        with_all_rows: those of which that was asked, and that grow with the batch in another way.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Partition:
         self.graph = tf.get_default_graph()
         self.analysis = Analysis(inputs, are_aligned, not peers.is_alone)
         self.own_rows: set[str] = set()
+        self.with_all_rows: list[str] = []
         self._peers, self._are_aligned = peers, are_aligned
         self.ops: list[Operation] = []
         self._variables, self._axes = variables, [axis for _, axis in inputs]
@@ -119,6 +121,9 @@ class Partition:
                     if layout and (name in have_rows or name in may_have_rows):
                         own_rows[root] = layout
                         self.own_rows.add(name)
+                    elif name in may_have_rows and root.fact.has_rows:
+                        is_fixed = root.dims is not None and None not in sizes.static(root.dims)
+                        self.with_all_rows += [name] * (not is_fixed)
             results = self._builder.build(ordered, grouped, owners, method, own_rows)
             each = iter(results)
             self._values.exchange.finish(built(), [[next(each) for _ in r] for r in requests])
@@ -138,7 +143,7 @@ class Partition:
         for axis, dim in enumerate(value.dims or ()):
             if self._values.given_count(dim):
                 return Split(axis, dim)
-        axis = value.split.axis if value.split else 0
+        axis = _likely_row_axis(value)
         if is_certain and value.dims and not isinstance(value.dims[axis], int):
             return Split(axis, value.dims[axis])
         return Split(axis, value.own_dim(axis)) if is_certain else None
@@ -174,7 +179,7 @@ class Partition:
         """The axis along which the towers cut a tensor that they have computed."""
         (value,), _ = self.analysis.extend([tensor])
         assert isinstance(value, Value)
-        layout = self._rows_of(value, True) if tensor.name in self.own_rows else value.split
+        layout = self._rows_of(value, True)
         return layout.axis if layout else 0
 
     def parts(self, tensor: Tensor) -> list[Tensor]:
@@ -213,3 +218,9 @@ class Partition:
             move_to_host(compat.ops_since(graph, before))
             frames.enter_outer_inputs(compat.ops_since(graph, before))
         self.ops += compat.ops_since(graph, before)
+
+
+def _likely_row_axis(value: Value) -> int:
+    """The axis that is cut, or else the first whose length is open, as the row count is."""
+    lengths = sizes.static(value.dims or ())
+    return value.split.axis if value.split else lengths.index(None) if None in lengths else 0

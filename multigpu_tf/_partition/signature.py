@@ -91,7 +91,7 @@ class _Cutter:
         present = [(labels[v.split.axis], v.split) for _, v, labels in self._operands if v.split]
         for label, layout in present:
             for other_label, other in present:
-                if label == other_label and layout[2:] == other[2:]:
+                if label == other_label != "." and layout[2:] == other[2:]:
                     self._rows.equate(layout.rows, other.rows)
         choices = [each for each in present if self._can_cut(*each)]
         is_mixing = any(label in signature.mixed for label, _ in present)

@@ -107,6 +107,7 @@ class Fit:
             own.shuffle,
             self._request.seed,
             data=self._digests(),
+            parts=self._peers.size if self._schedule.part is None else 1,
             run=earlier.run if earlier else uuid.uuid4().hex,
             draws=earlier.draws if earlier else 0,
         )
@@ -117,7 +118,7 @@ class Fit:
             return own.checkpoints.restore(self._plain, new, own.seed_given)
 
         saved = self._peers.on_leader(restore) if self._request.resume else None
-        position = dataclasses.replace(saved, data=new.data) if saved else new
+        position = dataclasses.replace(saved, data=new.data, parts=new.parts) if saved else new
         self._is_resumed, self._unsaved = saved is not None, saved is None
         if own.checkpoints is not None:
             own.checkpoints.warn_of_other_runs(position.run)

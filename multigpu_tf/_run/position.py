@@ -21,8 +21,9 @@ class Position:
     accumulate: int
     shuffle: bool
     seed: int
-    # Format version 1 has neither of these, nor `draws` and `kept`.
+    # Format version 1 has none of these three, nor `draws` and `kept`.
     data: list[str] | None = None  # by rank, a digest of a sample of the rows
+    parts: int | None = None  # the ranks that each have data of their own, or 1
     run: str = ""  # shared by the checkpoints of one run
 
     epoch: int = 0
@@ -41,7 +42,12 @@ class Position:
         fields = ["rows", "batch_size", "accumulate"]
         if wanted.rows is not None:
             fields += ["shuffle", "seed"] if seed_given and wanted.shuffle else ["shuffle"]
-        is_regrouped = len(self.rows or ()) != len(wanted.rows or ())
+        if None not in (self.parts, wanted.parts) and self.parts != wanted.parts:
+            raise ValueError(
+                f"cannot resume from {where}: its data came in {self.parts} part(s), one for each "
+                f"rank, and this call's comes in {wanted.parts}. Only a run with shared_data=True "
+                "resumes on another number of ranks."
+            )
         for field in fields:
             saved, given = _shown(getattr(self, field)), _shown(getattr(wanted, field))
             if saved != given:
@@ -49,8 +55,6 @@ class Position:
                     f"cannot resume from {where}: its {names.get(field, field)} was {saved}, and "
                     f"this call's is {given}. Use the same, or restore the variables with a Saver "
                     "and start a new run in another directory."
-                    + " A run with shared_data=True resumes on any number of ranks."
-                    * is_regrouped
                 )
         if self.data and wanted.data and self.data != wanted.data:
             warn(

@@ -155,8 +155,12 @@ def _listed(
                 result = build(keys)
         with tf.control_dependencies([result]):
             done = tf.raw_ops.LookupTableRemoveV2(table_handle=table, keys=ticket)
-        with tf.control_dependencies([done]), _pinned(device or host):
-            return tf.reshape(result, shape)
+        with _pinned(device or host):
+            flat = tf.reshape(result, [-1])
+            # On a Reshape or an Identity, TensorFlow's graph optimizer can lose this dependency.
+            with tf.control_dependencies([done]):
+                flat = tf.ensure_shape(flat, [None])
+            return tf.reshape(flat, shape)
 
 
 def reduce(tensor: Tensor, merge: str, keys: dict[str, Any], **options: Any) -> Tensor:

@@ -63,6 +63,17 @@ def test_data_that_is_not_shared_is_an_error(group, kind):
         trainer.fit(sess, data, shared_data=True)
 
 
+@on_ranks(2)
+def test_streams_of_each_ranks_own_do_not_resume_as_one(group, tmp_path):
+    trainer = mg.Trainer(mlp, adam(), DATA, 8, group=group)
+    with start(group) as sess:
+        trainer.fit(sess, batches(table(20, group.rank), 4), max_steps=2, checkpoint_dir=tmp_path)
+        with pytest.raises(ValueError, match=r"came in 2 part.*comes in 1"):
+            trainer.fit(
+                sess, batches(DATA, 8), checkpoint_dir=tmp_path, resume=True, shared_data=True
+            )
+
+
 def stateful(shard):
     """It has carried rows, a metric and dropout, all of which a resume must bring along."""
     state = v1.tanh(shard["state"] + shard["y"])

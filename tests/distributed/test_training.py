@@ -53,6 +53,7 @@ def start(group):
 
 def agreed_weights(group, sess):
     """The weights, once they are seen to be the same on all ranks, bit for bit."""
+    assert not sess.waits(), "a finished collective would be taken for one that is stuck"
     weights = mg.get_weights(sess)
     for name, value in group.broadcast_object(weights).items():
         assert weights[name].tobytes() == value.tobytes(), name

@@ -30,7 +30,7 @@ def assert_same(group, fetches, inputs, feeds, tolerance=None):
     axes = inputs if isinstance(inputs, dict) and 0 in inputs.values() else None
     axes = axes or dict.fromkeys(v1.nest.flatten(inputs), 0)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Only .* of the arithmetic")
+        warnings.filterwarnings("ignore", "Only .* of the arithmetic|The result .* is not known")
         spread = mg.parallelize(fetches, inputs, group=group)
     variables = v1.global_variables()
     with start(group) as sess:
@@ -245,3 +245,24 @@ def test_ranks_whose_sums_of_one_size_would_be_mixed_up_are_refused(group):
     sums = [v1.reduce_sum(v1.sin(x)), v1.reduce_sum(v1.cos(x))]
     with pytest.raises(ValueError, match="the ranks differ in their graphs"):
         mg.parallelize(sums[::-1] if group.rank else sums, [x], group=group)
+
+
+@on_ranks(2)
+def test_a_result_that_may_or_may_not_be_per_row_draws_a_warning(group):
+    x = v1.placeholder(F64, [None])
+    unknown = v1.reshape(v1.py_func(np.negative, [x], F64, stateful=False), [-1])
+    with pytest.warns(UserWarning, match="not known to have one entry per row") as caught:
+        results = mg.parallelize(
+            [unknown, v1.reshape(unknown, v1.shape(x)), 2 * x], [x], group=group
+        )
+    assert sum("The result" in str(each.message) for each in caught) == 1
+    with start(group) as sess:
+        whole, own, _ = sess.run(results, {x: [[1, 2], [3]][group.rank]})
+    assert whole.tolist() == [-1, -2, -3] and own.tolist() == [[-1, -2], [-3]][group.rank]
+
+
+@on_ranks(2)
+def test_an_input_that_is_being_trained_is_refused(group):
+    looked_up = v1.gather(weight("table", [9]), v1.placeholder(v1.int32, [None]))
+    with pytest.raises(ValueError, match="must not depend on the trainable variable 'table'"):
+        mg.parallelize(v1.reduce_mean(looked_up), [looked_up], group=group)

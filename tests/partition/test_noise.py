@@ -146,3 +146,13 @@ def test_first_weights_do_not_depend_on_the_towers(whole_batch):
                 return mg.get_weights(sess)
 
     assert_same_weights(first(3), first(1), 0)
+
+
+def test_two_calls_draw_a_shared_op_alike_in_one_run_and_anew_in_the_next():
+    v1.set_random_seed(1)
+    x = v1.placeholder(F64, [None])
+    total = v1.reduce_sum(x + v1.random.normal(v1.shape(x), dtype=F64))
+    both, feed = [parallel(total, [x]), parallel(total, [x])], {x: np.zeros(4)}
+    with session() as sess:
+        assert len({sess.run(each, feed) for each in both * 2}) == 4
+        assert len(set(sess.run(both, feed))) == 1

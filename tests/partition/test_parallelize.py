@@ -334,3 +334,21 @@ def test_building_grows_linearly_with_the_graph(graph):
             return np.array([new.version - before, pstats.Stats(profile).total_calls])
 
     assert (cost(32) < 4.3 * cost(8)).all()
+
+
+def test_a_variable_behind_an_input_gets_its_gradient_once():
+    ids, table = v1.placeholder(v1.int32, [None]), w(4, 3)
+    looked_up = v1.gather(table, ids)
+    loss = v1.reduce_sum(v1.square(v1.matmul(looked_up, table, transpose_b=True)))
+    both = [loss, parallel(loss, [looked_up])]
+    gradients = [v1.convert_to_tensor(v1.gradients(each, table)[0]) for each in both]
+    with session() as sess:
+        assert_close(*sess.run(gradients, {ids: [0, 1, 1, 3]}))
+        assert_close(*sess.run(both, {looked_up: normal(5, 3)}))
+
+
+def test_batches_of_different_sizes_can_be_joined_along_the_rows():
+    real, fake, kernel = v1.placeholder(F64, [None, 3]), v1.placeholder(F64, [None, 3]), w(3, 2)
+    loss = v1.reduce_mean(v1.square(v1.concat([real @ kernel, fake @ kernel], 0)))
+    feed = {real: normal(4, 3), fake: normal(6, 3)}
+    assert_same([loss, sgd(0.1).minimize(loss)], [real, fake], [feed])

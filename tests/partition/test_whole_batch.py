@@ -260,3 +260,14 @@ def test_no_device_is_a_bottleneck_in_a_finished_graph(shape, optimizer):
         sess.run(step, {x: batch["x"]}, options, traced)
         assert_same_weights(mg.get_weights(sess), train_plainly(tower, optimizer(), [batch]))
     assert 3 < large.busiest(transfers(traced)) <= 4.5
+
+
+def test_evaluate_finds_the_rows_of_an_output_that_is_computed_once():
+    def tower(batch):
+        mapped = v1.map_fn(v1.tanh, batch["x"])
+        mapped.set_shape([None, 3])
+        return {**mlp(batch), "mapped": v1.transpose(mapped)}
+
+    trainer = mg.Trainer(tower, sgd(), DATA, 8, devices(2), whole_batch=True)
+    with session(2) as sess:
+        assert_close(trainer.evaluate(sess, DATA)["mapped"], np.tanh(DATA["x"]).T)

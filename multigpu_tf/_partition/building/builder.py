@@ -50,8 +50,8 @@ class Builder:
         self._variables.adopt(homes.slots)
         if self._tick is None and any(map(is_keyed, ordered)):
             self._step = clock.global_step(ordered)
-            with on(values.host), roles.building(roles.Role.INPUT):
-                self._tick = clock.tick(self._step)
+            with on(""), roles.building(roles.Role.INPUT):
+                self._tick = clock.tick(self._step, values.host)
         elif self._tick is not None and any(map(is_keyed, ordered)):
             with on(self._tick.device), roles.building(roles.Role.INPUT):
                 self._tick = tf.cast(self._tick, tf.int64)

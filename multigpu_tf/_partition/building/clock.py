@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+import weakref
+from typing import Hashable, Sequence
 
 from multigpu_tf._graph import compat
 from multigpu_tf._graph.cells import Cell
-from multigpu_tf._graph.compat import Operation, Tensor, tf
+from multigpu_tf._graph.compat import Graph, Operation, Tensor, tf
 from multigpu_tf._partition import nodes
 from multigpu_tf._partition.nodes import Node
+
+_ticks: weakref.WeakKeyDictionary[Graph, dict[Hashable, str]] = weakref.WeakKeyDictionary()
 
 
 def global_step(ordered: Sequence[Node]) -> Operation | None:
@@ -23,12 +26,22 @@ def global_step(ordered: Sequence[Node]) -> Operation | None:
     return next((op for op in found if op is not None and not op.get_attr("shape").dim), None)
 
 
-def tick(step: Operation | None) -> Tensor:
+def tick(step: Operation | None, host: str) -> Tensor:
     """An int64 made of the step and of the runs since it last changed.
 
-    So no two runs draw the same noise, and a restored step brings back its noise.
+    So no two runs draw the same noise, and a restored step brings back its noise. All of a graph's
+    partitions share it, as they may share a random op.
     """
-    now = tf.constant(0, tf.int64)
+    graph, key = tf.get_default_graph(), (step and step.name, host)
+    names = _ticks.setdefault(graph, {})
+    if key not in names:
+        with tf.device(host):
+            names[key] = _new_tick(step).name
+    return graph.get_tensor_by_name(names[key])
+
+
+def _new_tick(step: Operation | None) -> Tensor:
+    now = tf.constant(-1, tf.int64)
     if step is not None and step.type == "VarHandleOp":
         now = tf.raw_ops.ReadVariableOp(resource=step.outputs[0], dtype=step.get_attr("dtype"))
     elif step is not None:

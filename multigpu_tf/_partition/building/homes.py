@@ -6,7 +6,7 @@ import collections
 from typing import Hashable, Mapping, Sequence
 
 from multigpu_tf._devices import names as device_names
-from multigpu_tf._graph import compat, edits
+from multigpu_tf._graph import compat, edits, walk
 from multigpu_tf._graph.compat import Operation, tf
 from multigpu_tf._partition import nodes, sizes
 from multigpu_tf._partition.nodes import Node, Value
@@ -87,6 +87,15 @@ def move_to_host(built: Sequence[Operation]) -> None:
                 kernels[key] = compat.has_kernel(op.type, "GPU", op.node_def.attr)
             if not kernels[key]:
                 moves[op] = device_names.host_of(op.device)
+    # The ops on one stack or array must stay together.
+    pending, own = list(moves), set(built)
+    for op in pending:
+        handles = [t for t in [*op.inputs, *op.outputs] if t.dtype == tf.resource]
+        for handle in handles:
+            for other in [handle.op, *handle.consumers()]:
+                if other in own and other not in moves and not walk.variable_behind(handle):
+                    moves[other] = moves[op]
+                    pending.append(other)
     edits.move(moves, [])
 
 

@@ -56,6 +56,8 @@ def _random(node: Node, rows: Rows) -> Signature | Plan | None:
     if not is_keyed(node):
         return parse("bc->b.", mixed="c") if node.type == "Multinomial" else signature
     plan = signatures.plan(node, signature, rows) if signature else signatures.whole(node)
+    if node.type == "Multinomial" and node.inputs[0].dims:
+        plan = plan._replace(dims=[[node.inputs[0].dims[0], None]])
     layout = plan.gives[0]
     if not isinstance(layout, Split):
         return plan._replace(build=lambda site: [_draw_all(site)], why="it is drawn in one piece")
