@@ -10,6 +10,7 @@ from typing import Any, Sequence
 # which only a Session can do.
 SESSION_THREADS = [(0, 0), (1, 0), (1, -1)]
 STRATEGY_THREADS = [(0, 0), (1, 0), (1, 1)]
+WORKER_THREADS = [(1, 4), (1, 2), (1, 1)]
 OUR_THREADS = sorted({1, os.cpu_count() or 1})  # session_config's argument.
 PACKS = (1, 1 << 20, 4 << 20)  # Bytes in each of a strategy's collectives; 1 is one tensor.
 RECORDS = "tfrecord"  # The feed in whose race every runner reads a file.
@@ -29,8 +30,9 @@ def our_entries(
     feeds: Sequence[str], method: str | None, workers: int, jit: bool, tuned: bool
 ) -> list[Entry]:
     def entry(name: str, target: str, **options: Any) -> Entry:
-        if workers > 1:  # A group sets up its own threads.
-            return Entry(name, True, target, [options])
+        if workers > 1:  # A group sets up the threads within an op.
+            counts = [None, 1][: 1 + tuned]
+            return Entry(name, True, target, [{**options, "threads": count} for count in counts])
         tried: Sequence[int | None] = OUR_THREADS if tuned else [None]
         return Entry(name, True, target, [{**options, "threads": count} for count in tried])
 
@@ -83,9 +85,11 @@ def peer_entries(
     def with_and_without_xla(name: str, target: str, packs: Sequence[int] = ()) -> list[Entry]:
         # XLA gives all gradients at once, so there several packs could not overlap with anything.
         packed = [{**ways[0], "bytes_per_pack": size} for size in packs]
+        # Packs overlap computing only if a thread is free to serve them.
+        threads = STRATEGY_THREADS if workers == 1 else WORKER_THREADS
         return [
-            peer(name, target, STRATEGY_THREADS, ways + packed),
-            peer(f"{name}+xla", target, STRATEGY_THREADS, [{**way, "xla": True} for way in ways]),
+            peer(name, target, threads, ways + packed),
+            peer(f"{name}+xla", target, threads, [{**way, "xla": True} for way in ways]),
         ]
 
     if workers > 1:

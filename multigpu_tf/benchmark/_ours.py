@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from typing import Any, Callable
 
 import tensorflow as tf
@@ -111,10 +112,18 @@ class GroupFit(Fit):
     """``Trainer(group=...)`` as one of several processes on this machine."""
 
     def __init__(
-        self, workload: Workload, towers: int, rank: int, addresses: list[str], **options: Any
+        self,
+        workload: Workload,
+        towers: int,
+        rank: int,
+        addresses: list[str],
+        threads: int | None = None,
+        **options: Any,
     ) -> None:
         from multigpu_tf import distributed
 
+        if threads:
+            os.environ["TF_NUM_INTEROP_THREADS"] = str(threads)
         SessionRunner.__init__(self, workload)
         size = len(addresses)
         group = self.resources.enter_context(

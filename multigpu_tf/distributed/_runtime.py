@@ -90,6 +90,7 @@ class Runtime:
                 device_count=usual.device_count,
                 gpu_options=usual.gpu_options,
                 intra_op_parallelism_threads=_threads_per_op(layout.cores, self.devices),
+                inter_op_parallelism_threads=_threads_for_ops(),
             )
             config.gpu_options.visible_device_list = visible
             if not visible:
@@ -246,3 +247,9 @@ def _threads_per_op(cores: int, devices: list[str]) -> int:
     if "TF_NUM_INTRAOP_THREADS" in os.environ:
         return 0
     return 1 if len(devices) >= cores and not any(map(device_names.is_gpu, devices)) else cores
+
+
+def _threads_for_ops() -> int:
+    """They also serve the other ranks' requests. With only one, no exchange overlaps computing."""
+    has_one = len(device_names.usable_cores()) == 1 and "TF_NUM_INTEROP_THREADS" not in os.environ
+    return 4 if has_one else 0

@@ -255,7 +255,7 @@ def test_a_result_that_may_or_may_not_be_per_row_draws_a_warning(group):
         results = mg.parallelize(
             [unknown, v1.reshape(unknown, v1.shape(x)), 2 * x], [x], group=group
         )
-    assert sum("The result" in str(each.message) for each in caught) == 1
+    assert sum("not known" in str(each.message) for each in caught) == 1
     with start(group) as sess:
         whole, own, _ = sess.run(results, {x: [[1, 2], [3]][group.rank]})
     assert whole.tolist() == [-1, -2, -3] and own.tolist() == [[-1, -2], [-3]][group.rank]
