@@ -63,11 +63,12 @@ def compile_by_device(
 ) -> int:
     """Replaces stretches of ``ops`` by compiled calls, and returns the number of calls."""
     needed = walk.ancestors(results, set(ops).__contains__)
-    fetched = {tensor.op for tensor in results}
+    left_out = {tensor.op for tensor in results} | _sent_ahead(needed)
     calls = 0
 
     def is_wanted(op: Operation) -> bool:
-        return op not in fetched and _can_compile(op) and (not only_static or _has_fixed_shapes(op))
+        is_fit = _can_compile(op) and (not only_static or _has_fixed_shapes(op))
+        return is_fit and op not in left_out
 
     for stretch in _stretches(needed, is_wanted):
         if sum(map(_cost, stretch)) >= _LAUNCH_COST:
@@ -77,6 +78,20 @@ def compile_by_device(
             if 2 * sum(roles.of(op) is Role.UPDATE for op in stretch) > len(stretch):
                 roles.record([call], Role.UPDATE)
     return calls
+
+
+def _sent_ahead(ops: set[Operation]) -> set[Operation]:
+    """What needs no rows and goes to another device, such as a variable's value.
+
+    A call gives its results only when it ends, so one tower would wait for all of another.
+    """
+    on_rows: set[Operation] = set()
+    for op in walk.in_order(ops):
+        is_rows = roles.of(op) is Role.INPUT and any(t.shape.ndims != 0 for t in op.outputs)
+        if is_rows or any(tensor.op in on_rows for tensor in op.inputs):
+            on_rows.add(op)
+    sent = [t for op in ops for t in op.inputs if _device_of(t.op, "") != _device_of(op, "")]
+    return walk.ancestors(sent, (ops - on_rows).__contains__)
 
 
 def _cost(op: Operation) -> float:

@@ -5,6 +5,7 @@ import json
 import pytest
 
 import multigpu_tf as mg
+from multigpu_tf._graph import walk
 from tests.core.test_conformance import embedding
 from tests.support import IS_V1, devices, mlp, session, sgd, table
 
@@ -37,3 +38,13 @@ def test_each_tower_is_compiled_on_its_device(tmp_path, feed):
 
 def test_an_op_that_xla_would_change_is_left_out(tmp_path):
     assert "ResourceGather" in {op["op"] for op in traced_ops(tmp_path, embedding, 1)}
+
+
+@pytest.mark.parametrize("whole_batch", [False, True])
+def test_no_compiled_tower_waits_for_another(graph, whole_batch):
+    mg.Trainer(mlp, sgd(0.1), table(24), 6, devices(2), jit=True, whole_batch=whole_batch)
+    towers = [op for op in graph.get_operations() if "MatMul" in walk.op_types([op]) - {op.type}]
+    assert len({op.device for op in towers}) == len(set(devices(2)))
+    for tower in towers:
+        before = walk.ancestors([tower], lambda op: op.type != "NextIteration")
+        assert {op.device for op in before.intersection(towers)} == {tower.device}
