@@ -7,6 +7,7 @@ import multigpu_tf as mg
 
 v1 = tensorflow.compat.v1
 IS_V1 = tensorflow.__version__.startswith("1.")
+KERAS_3 = tuple(map(int, tensorflow.__version__.split(".")[:2])) >= (2, 16)
 GPUS = len(v1.config.experimental.list_physical_devices("GPU"))
 
 

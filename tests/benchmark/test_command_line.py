@@ -179,9 +179,10 @@ def test_hosts_are_simulated_from_a_real_ranks_graph(communication):
     # At 1,000 bytes a millisecond. The row count, the mean and its gradient are gathered.
     gradient, small = 2 * 7 / 8 * 4 * 256**2, 7 * (2 * 8 + 2 * 8 * 256)
     assert line["link_ms"] == pytest.approx((gradient + small) / 1000, abs=2)
-    hops = line["step_ms"] - line["free_links_ms"] - line["link_ms"]
-    small_hop = 0.5 if communication == "nccl" else 0.07
-    assert hops == pytest.approx(14 * 0.07 + 3 * 7 * small_hop, abs=0.6)
+    # The link is free during the ring's hops, but not during NCCL's.
+    hops = 3 * 7 * 0.5 if communication == "nccl" else (14 + 3 * 7) * 0.07
+    idle = line["step_ms"] - line["free_links_ms"] - line["link_ms"]
+    assert idle == pytest.approx(hops, abs=0.6)
 
 
 def test_a_slow_link_carries_the_gradient_no_faster_than_it_was_set_to(capsys):

@@ -5,7 +5,7 @@ import pytest
 
 from tests.partition.cases import w
 from tests.partition.oracle import F64, feeds_for, normal
-from tests.support import v1
+from tests.support import KERAS_3, v1
 
 
 def dense(x, width):
@@ -72,10 +72,9 @@ def transformer(rows):
 
 
 def cell(kind="LSTMCell"):
-    try:
-        return getattr(v1.nn.rnn_cell, kind)(4, name=f"cell{len(v1.global_variables())}{kind}")
-    except AttributeError:
+    if KERAS_3:  # Even a look into `rnn_cell` would bind it to Keras 3, for later tests too.
         return PlainCell()
+    return getattr(v1.nn.rnn_cell, kind)(4, name=f"cell{len(v1.global_variables())}{kind}")
 
 
 class PlainCell:

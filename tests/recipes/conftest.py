@@ -1,6 +1,6 @@
 import pytest
 
-from .page import KERAS_3
+from tests.support import KERAS_3
 
 
 @pytest.fixture(autouse=True)

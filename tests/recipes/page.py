@@ -11,10 +11,10 @@ import tensorflow as tf
 
 import multigpu_tf as mg
 from tests.doc_examples import ROOT, code_blocks
+from tests.support import KERAS_3
 
 v1 = tf.compat.v1
 VERSION = tuple(int(part) for part in tf.__version__.split(".")[:2])
-KERAS_3 = VERSION >= (2, 16)
 
 _PAGE = "docs/recipes.rst"
 _TITLES = re.findall(r"^(.+)\n[-~]{4,}$", (ROOT / _PAGE).read_text(encoding="utf-8"), re.M)
