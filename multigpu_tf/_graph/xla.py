@@ -87,8 +87,10 @@ def _sent_ahead(ops: set[Operation]) -> set[Operation]:
     """
     on_rows: set[Operation] = set()
     for op in walk.in_order(ops):
-        is_rows = roles.of(op) is Role.INPUT and any(t.shape.ndims != 0 for t in op.outputs)
-        if is_rows or any(tensor.op in on_rows for tensor in op.inputs):
+        if any(
+            t.op in on_rows or (roles.of(t.op) is Role.INPUT and t.shape.ndims != 0)
+            for t in op.inputs
+        ):
             on_rows.add(op)
     sent = [t for op in ops for t in op.inputs if _device_of(t.op, "") != _device_of(op, "")]
     return walk.ancestors(sent, (ops - on_rows).__contains__)

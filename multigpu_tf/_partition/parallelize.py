@@ -34,12 +34,12 @@ def parallelize(
 
     >>> x = v1.placeholder(tf.float32, [None])
     >>> w = v1.get_variable("w", initializer=3.0)
-    >>> loss = tf.reduce_mean(w * tf.square(x - tf.reduce_mean(x)))
+    >>> loss = tf.reduce_mean(tf.square(w * x - tf.reduce_mean(w * x)))
     >>> train_op = v1.train.GradientDescentOptimizer(0.3).minimize(loss)
     >>> train_op, loss = mg.parallelize([train_op, loss], inputs=[x], devices=2)
     >>> sess.run(v1.global_variables_initializer())
-    >>> print(round(sess.run([train_op, loss], {x: data["x"]})[1]))
-    14
+    >>> round(float(sess.run([train_op, loss], {x: data["x"]})[1]))
+    42
 
     Args:
         fetches: any nest of tensors and ops. A floating-point result can be differentiated.

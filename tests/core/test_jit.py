@@ -5,7 +5,7 @@ import json
 import pytest
 
 import multigpu_tf as mg
-from multigpu_tf._graph import walk
+from multigpu_tf._graph import frames, walk
 from tests.core.test_conformance import embedding
 from tests.support import IS_V1, devices, mlp, session, sgd, table
 
@@ -40,11 +40,13 @@ def test_an_op_that_xla_would_change_is_left_out(tmp_path):
     assert "ResourceGather" in {op["op"] for op in traced_ops(tmp_path, embedding, 1)}
 
 
-@pytest.mark.parametrize("whole_batch", [False, True])
-def test_no_compiled_tower_waits_for_another(graph, whole_batch):
-    mg.Trainer(mlp, sgd(0.1), table(24), 6, devices(2), jit=True, whole_batch=whole_batch)
+@pytest.mark.parametrize("feed, whole_batch", [("staged", False), ("resident", True)])
+def test_no_compiled_tower_waits_for_another(graph, feed, whole_batch):
+    options = dict(jit=True, feed=feed, whole_batch=whole_batch)
+    mg.Trainer(mlp, sgd(0.1), table(24), 6, devices(2), **options)
     towers = [op for op in graph.get_operations() if "MatMul" in walk.op_types([op]) - {op.type}]
-    assert len({op.device for op in towers}) == len(set(devices(2)))
+    # In the single step, and in the loop.
+    assert len({(op.device, frames.in_loop(op)) for op in towers}) == 2 * len(set(devices(2)))
     for tower in towers:
         before = walk.ancestors([tower], lambda op: op.type != "NextIteration")
         assert {op.device for op in before.intersection(towers)} == {tower.device}
