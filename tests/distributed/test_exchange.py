@@ -38,6 +38,28 @@ def test_the_last_layers_gradient_leaves_before_the_first_layers_exists(group, w
 
 
 @pytest.mark.parametrize("whole_batch", [False, True])
+@on_ranks(2)
+def test_biases_that_the_towers_pack_together_hold_up_no_bucket(group, whole_batch):
+    def with_biases(shard):
+        hidden = shard["x"]
+        for layer in range(12):
+            kernel = weight(f"w{layer}", [hidden.shape.as_list()[1], 256], np.float32)
+            hidden = v1.tanh(v1.matmul(hidden, kernel) + weight(f"b{layer}", [256], np.float32))
+        return v1.reduce_mean(hidden)
+
+    inputs = {"x": v1.placeholder(v1.float32, [None, WIDTH])}
+    towers = mg.Towers(with_biases, inputs, group=group, whole_batch=whole_batch)
+    needed = walk.ancestors([gradient for gradient, _ in towers.gradients()])
+    products = [
+        sum(op.type == "MatMul" for op in walk.ancestors([collective.inputs[0]]))
+        for collective in needed
+        if collective.type.startswith("Collective")
+        and collective.inputs[0].shape.num_elements() > 256
+    ]
+    assert len(set(products)) == len(products) > 2
+
+
+@pytest.mark.parametrize("whole_batch", [False, True])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @on_ranks(2)
 def test_compress_halves_the_bytes_and_only_rounds(group, dtype, whole_batch):

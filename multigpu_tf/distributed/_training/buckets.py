@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Callable, Sequence
 
 from multigpu_tf._graph.compat import Tensor, tf
@@ -27,9 +28,25 @@ def overlapped(
     def add_up_halves(local: Tensor) -> Tensor:
         return tf.cast(add_up(tf.cast(local, compressed)), local.dtype)
 
-    size = sum(each.shape.num_elements() * each.dtype.size for each in gradients)
-    limit = min(max(size / _WANTED_BUCKETS, _LEAST_BYTES), _MOST_BYTES)
-    return _in_buckets(add_up if compressed is None else add_up_halves, gradients, limit)
+    sizes = [each.shape.num_elements() * each.dtype.size for each in gradients]
+    limit = min(max(sum(sizes) / _WANTED_BUCKETS, _LEAST_BYTES), _MOST_BYTES)
+    order = _smallest_in_front(sizes, limit)
+    ordered = [gradients[index] for index in order]
+    totals = _in_buckets(add_up if compressed is None else add_up_halves, ordered, limit)
+    return [total for _, total in sorted(zip(order, totals), key=lambda pair: pair[0])]
+
+
+def _smallest_in_front(sizes: Sequence[int], limit: float) -> list[int]:
+    """Indices, with up to a bucket's worth of small gradients moved to where they cross last.
+
+    Towers add up small gradients in buffers that span many layers, so a bias of the last layer may
+    be ready only with the first layer's. It would hold up its whole bucket.
+    """
+    small = [index for index, size in enumerate(sizes) if size < packing.SMALL_BYTES]
+    small.sort(key=sizes.__getitem__)
+    so_far = itertools.accumulate(sizes[index] for index in small)
+    late = {index for index, total in zip(small, so_far) if total <= limit}
+    return sorted(range(len(sizes)), key=lambda index: index not in late)
 
 
 def _in_buckets(add_up: AllSum, tensors: Sequence[Tensor], limit: float) -> list[Tensor]:
