@@ -79,7 +79,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     with report, tf.Graph().as_default():
         v1.set_random_seed(args.seed)
         carry = dict.fromkeys(["memory", "hidden"], np.zeros(_WIDTH, np.float32))
-        optimizer = v1.train.AdamOptimizer(5e-3)
+        optimizer = v1.train.AdamOptimizer(3e-3)
         trainer = mg.Trainer(
             _tower, optimizer, train, args.batch_size, args.devices, carry=carry, clip_norm=5
         )
