@@ -64,6 +64,7 @@ def compile_by_device(
     """Replaces stretches of ``ops`` by compiled calls, and returns the number of calls."""
     needed = walk.ancestors(results, set(ops).__contains__)
     left_out = {tensor.op for tensor in results} | _sent_ahead(needed)
+    constants = _constants(needed)
     calls = 0
 
     def is_wanted(op: Operation) -> bool:
@@ -72,7 +73,7 @@ def compile_by_device(
 
     for stretch in _stretches(needed, is_wanted):
         if sum(map(_cost, stretch)) >= _LAUNCH_COST:
-            call = _replace(stretch, needed)
+            call = _replace(stretch, needed, constants & needed)
             needed = (needed - set(stretch)) | {call}
             calls += 1
             if 2 * sum(roles.of(op) is Role.UPDATE for op in stretch) > len(stretch):
@@ -94,6 +95,23 @@ def _sent_ahead(ops: set[Operation]) -> set[Operation]:
             on_rows.add(op)
     sent = [t for op in ops for t in op.inputs if _device_of(t.op, "") != _device_of(op, "")]
     return walk.ancestors(sent, (ops - on_rows).__contains__)
+
+
+def _constants(ops: set[Operation]) -> set[Operation]:
+    """Constants, and single numbers made from them, such as the seed of a mean's gradient.
+
+    Those from outside the step stay arguments of a call, as feed_dict may override them.
+    """
+    found: set[Operation] = set()
+    for op in walk.in_order(ops):
+        if op.type == "Const" or (
+            op.type in xla_ops.COMPUTATION
+            and all(tensor.op in found for tensor in op.inputs)
+            and all(tensor.shape.num_elements() == 1 for tensor in op.outputs)
+            and _can_compile(op)
+        ):
+            found.add(op)
+    return found
 
 
 def _cost(op: Operation) -> float:
@@ -169,17 +187,19 @@ def _stretches(
     return groups.values()
 
 
-def _replace(stretch: list[Operation], needed: set[Operation]) -> Operation:
+def _replace(
+    stretch: list[Operation], needed: set[Operation], constants: set[Operation]
+) -> Operation:
     members = set(stretch)
-    # Constants from outside the step stay arguments of the call, as feed_dict may override them.
-    constants = {t.op for op in stretch for t in op.inputs if t.op.type == "Const"} & needed
+    # A tower that waited for another's constant might get it only after that tower's call.
+    copied = walk.ancestors([t for op in stretch for t in op.inputs], constants.__contains__)
     outputs = [
         tensor
         for op in stretch
         for tensor in op.outputs
         if any(user in needed and user not in members for user in tensor.consumers())
     ]
-    body = _by_name(members | constants)
+    body = _by_name(members | copied)
     waits_for = {each for op in body for each in op.control_inputs} - members
     with edits.beside(stretch[0]):
         call = compat.xla_call(body, _inputs(set(body)), outputs, has_loop=False)

@@ -50,3 +50,15 @@ def test_no_compiled_tower_waits_for_another(graph, feed, whole_batch):
     for tower in towers:
         before = walk.ancestors([tower], lambda op: op.type != "NextIteration")
         assert {op.device for op in before.intersection(towers)} == {tower.device}
+
+
+def test_no_compiled_tower_is_sent_a_constant(graph):
+    # It could come after the sender's own call, and the towers would run one by one.
+    options = dict(jit=True, feed="resident", whole_batch=True)
+    mg.Trainer(mlp, sgd(0.1), table(24), 6, devices(2), **options)
+    towers = [op for op in graph.get_operations() if "MatMul" in walk.op_types([op]) - {op.type}]
+    # Only the loop knows its row count beforehand.
+    towers = filter(frames.in_loop, towers)
+    sent = [t.op for op in towers for t in op.inputs if t.op.device != op.device]
+    assert sent or len(set(devices(2))) == 1
+    assert not [op.name for op in sent if "_grad/" in op.name]
