@@ -72,6 +72,7 @@ def compile_by_device(
         return is_fit and op not in left_out
 
     for stretch in _stretches(needed, is_wanted):
+        stretch = _without_shared_reads(stretch, needed)
         if sum(map(_cost, stretch)) >= _LAUNCH_COST:
             call = _replace(stretch, needed, constants & needed)
             needed = (needed - set(stretch)) | {call}
@@ -185,6 +186,18 @@ def _stretches(
         if op in color and op.type != "Const":
             groups.setdefault((level[op], color[op]), []).append(op)
     return groups.values()
+
+
+def _without_shared_reads(stretch: list[Operation], needed: set[Operation]) -> list[Operation]:
+    """A call copies each variable whose value it hands out; a plain read copies nothing."""
+    members = set(stretch)
+    return [
+        op
+        for op in stretch
+        if op.type != "ReadVariableOp"
+        or not members.isdisjoint(walk.predecessors(op))
+        or members.issuperset(needed.intersection(op.outputs[0].consumers()))
+    ]
 
 
 def _replace(

@@ -7,7 +7,7 @@ import pytest
 import multigpu_tf as mg
 from multigpu_tf._graph import frames, walk
 from tests.core.test_conformance import embedding
-from tests.support import IS_V1, devices, mlp, session, sgd, table
+from tests.support import IS_V1, devices, mlp, session, sgd, table, v1, weight
 
 pytestmark = [
     pytest.mark.usefixtures("graph"),
@@ -62,3 +62,16 @@ def test_no_compiled_tower_is_sent_a_constant(graph):
     sent = [t.op for op in towers for t in op.inputs if t.op.device != op.device]
     assert sent or len(set(devices(2))) == 1
     assert not [op.name for op in sent if "_grad/" in op.name]
+
+
+def test_no_call_hands_a_variable_on_to_the_next(graph):
+    # That would copy the whole model in every step. The lookup parts the step into two calls.
+    def tower(shard):
+        frozen = v1.get_variable("frozen", [5, 3], v1.float64, trainable=False)
+        vectors = v1.tanh(v1.matmul(weight("table", [12, 1 << 15]), weight("w", [1 << 15, 5])))
+        return mlp({**shard, "x": v1.matmul(v1.gather(vectors, shard["id"][:, 0]), frozen)})
+
+    mg.Trainer(tower, sgd(0.1), table(24), 6, devices(1), jit=True)
+    calls = [op for op in graph.get_operations() if op.type == "StatefulPartitionedCall"]
+    handed = [tensor.shape.as_list() for call in calls for tensor in call.outputs if tensor.shape]
+    assert [12, 5] in handed and [5, 3] not in handed
