@@ -12,7 +12,8 @@ CONVOLUTIONS = frozenset(
     """.split()
 )
 
-# XLA's CPU code for these measured 3 times slower than TensorFlow's, and 20 times inside its loop.
+# On a CPU, compiling these makes some models faster, but most up to 3 times slower, and 20 times
+# inside XLA's loop.
 SLOW_ON_CPU = CONVOLUTIONS | frozenset("AvgPool AvgPoolGrad MaxPool MaxPoolGrad".split())
 
 VARIABLE_ACCESS = frozenset(
