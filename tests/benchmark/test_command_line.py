@@ -65,6 +65,7 @@ def test_the_default_run_times_three_runners_and_traces_every_tower(tmp_path, ca
     assert two["slowest"][0]["name"] in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_other_models_and_shapes_with_a_plot(tmp_path):
     pytest.importorskip("matplotlib")
     shape = ["--model", "mlp,cnn", "--devices", "3", "--width", "4", "--batch-size", "50"]
@@ -99,6 +100,7 @@ def test_peers_end_in_a_verdict_and_a_skipped_one_is_no_failure(capsys):
     assert re.search(rf"policy +3 +{row['verdict']['ratio']:.2f} +resident", printed)
 
 
+@pytest.mark.slow
 def test_workers_race_the_multi_worker_strategy():
     (row,) = run("--workers", "2", "--width", "4", "--threads", "default", *BRIEFLY)["rows"]
     assert (row["workers"], row["towers"]) == (2, 1)
@@ -185,6 +187,7 @@ def test_hosts_are_simulated_from_a_real_ranks_graph(communication):
     assert idle == pytest.approx(hops, abs=0.6)
 
 
+@pytest.mark.slow
 def test_a_slow_link_carries_the_gradient_no_faster_than_it_was_set_to(capsys):
     if (
         os.geteuid()

@@ -114,6 +114,7 @@ def launch_on_a_cluster():
         cluster.shutdown()
 
 
+@pytest.mark.slow
 def test_a_given_cluster_and_a_workers_exception(tmp_path):
     message, cause = in_driver(launch_on_a_cluster, tmp_path)
     assert message.startswith("rank 1 failed") and "Traceback" in message and "in fail" in message

@@ -68,6 +68,7 @@ def test_cloning_learns_to_balance_and_writes_its_outputs(tmp_path, local_ray):
     assert len(list((tmp_path / "logs").iterdir())) == 1
 
 
+@pytest.mark.slow
 def test_cql_gives_one_result_for_any_towers_and_file_format(tmp_path, local_ray):
     episodes = [episode("Pendulum-v1", seed) for seed in range(3)]
     results = []
@@ -82,6 +83,7 @@ def test_cql_gives_one_result_for_any_towers_and_file_format(tmp_path, local_ray
     assert results[0]["data_return"] == pytest.approx(sum(e["rewards"].sum() for e in episodes) / 3)
 
 
+@pytest.mark.slow
 def test_two_workers_share_an_odd_number_of_rows(tmp_path, local_ray, monkeypatch):
     episodes = [episode("CartPole-v1", seed) for seed in range(20)]
     while sum(len(each["obs"]) for each in episodes) % 2 == 0:
@@ -97,6 +99,7 @@ def test_two_workers_share_an_odd_number_of_rows(tmp_path, local_ray, monkeypatc
     assert result["history"][0]["value_loss"] > 0
 
 
+@pytest.mark.slow
 def test_a_single_pass_still_refreshes_the_advantages(tmp_path, local_ray, monkeypatch):
     monkeypatch.setattr(_files, "PART_BYTES", 1)
     episodes = [episode("CartPole-v1", seed) for seed in range(5)]

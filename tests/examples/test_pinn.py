@@ -4,6 +4,7 @@ import pytest
 from multigpu_tf.examples import pinn
 
 
+@pytest.mark.slow
 def test_the_net_finds_the_exact_solution_in_the_loop(caplog):
     document = pinn.main("--devices 2 --epochs 8".split())
     assert document["relative_error"] < 0.02

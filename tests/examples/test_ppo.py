@@ -17,6 +17,7 @@ def run(flags):
     return main(flags.split())
 
 
+@pytest.mark.slow
 def test_learns_cartpole_and_writes_every_output(tmp_path, capsys):
     pytest.importorskip("matplotlib")
     result = run(

@@ -181,6 +181,7 @@ def test_a_transition_holds_the_sessions_own_next_state():
     assert step["truncated"].any()
 
 
+@pytest.mark.slow
 def test_beats_random_slates_and_the_myopic_policy(tmp_path):
     flags = "--devices 2 --iterations 12 --batch-size 128".split()
     result = slateq.main([*flags, "--json", str(tmp_path / "run.json")])
