@@ -11,10 +11,9 @@ on one device. Each docstring's example follows these lines, in ``with tf.Graph(
 """
 
 import importlib as _importlib
-import sys as _sys
 import typing as _typing
 
-from multigpu_tf._batches import (
+from multigpu_tf._data.host.batches import (
     concatenate,
     flatten,
     make_divisible_by,
@@ -22,24 +21,26 @@ from multigpu_tf._batches import (
     split,
     to_sequences,
 )
-from multigpu_tf._run import history as _history
-from multigpu_tf._run.history import History
+from multigpu_tf._train.run.history import History
 
 if _typing.TYPE_CHECKING:
-    from multigpu_tf._devices.config import placement, session_config
-    from multigpu_tf._devices.weights import get_weights, set_weights
-    from multigpu_tf._feeds.feed import ResidentFeed, StagedFeed
+    from multigpu_tf._compile.parallelize import parallelize, plan
+    from multigpu_tf._compile.plan.report import Plan
+    from multigpu_tf._data.feed import ResidentFeed, StagedFeed
     from multigpu_tf._keras.call import keras_call
-    from multigpu_tf._merging.metrics import Metric
-    from multigpu_tf._merging.outputs import First, Max, Mean, Min, Sum
-    from multigpu_tf._partition.parallelize import parallelize, plan
-    from multigpu_tf._partition.report import Plan
-    from multigpu_tf._run.trainer import Trainer
-    from multigpu_tf._towers.check import check_towers
-    from multigpu_tf._towers.context import is_training, tower_index
-    from multigpu_tf._towers.statistics import batch_mean, sync_batch_norm
-    from multigpu_tf._towers.towers import Towers
-    from multigpu_tf._variables.average import average_gradients
+    from multigpu_tf._model.check import check_towers
+    from multigpu_tf._model.context import is_training, tower_index
+    from multigpu_tf._model.metrics import Metric
+    from multigpu_tf._model.outputs import First, Max, Mean, Min, Sum
+    from multigpu_tf._model.statistics import batch_mean, sync_batch_norm
+    from multigpu_tf._model.towers import Towers
+    from multigpu_tf._model.weights import get_weights, set_weights
+    from multigpu_tf._reduce.average import average_gradients
+    from multigpu_tf._session.enable import enable
+    from multigpu_tf._session.function import function
+    from multigpu_tf._session.session import Session
+    from multigpu_tf._tf.config import placement, session_config
+    from multigpu_tf._train.trainer import Trainer
 
 __all__ = [
     "First",
@@ -50,6 +51,7 @@ __all__ = [
     "Min",
     "Plan",
     "ResidentFeed",
+    "Session",
     "StagedFeed",
     "Sum",
     "Towers",
@@ -58,7 +60,9 @@ __all__ = [
     "batch_mean",
     "check_towers",
     "concatenate",
+    "enable",
     "flatten",
+    "function",
     "get_weights",
     "is_training",
     "keras_call",
@@ -77,34 +81,34 @@ __all__ = [
 
 # Loaded on first use, so that the batch functions work without TensorFlow.
 _HOMES = {
-    "First": "_merging.outputs",
-    "Max": "_merging.outputs",
-    "Mean": "_merging.outputs",
-    "Metric": "_merging.metrics",
-    "Min": "_merging.outputs",
-    "Plan": "_partition.report",
-    "ResidentFeed": "_feeds.feed",
-    "StagedFeed": "_feeds.feed",
-    "Sum": "_merging.outputs",
-    "Towers": "_towers.towers",
-    "Trainer": "_run.trainer",
-    "average_gradients": "_variables.average",
-    "batch_mean": "_towers.statistics",
-    "check_towers": "_towers.check",
-    "get_weights": "_devices.weights",
-    "is_training": "_towers.context",
+    "First": "_model.outputs",
+    "Max": "_model.outputs",
+    "Mean": "_model.outputs",
+    "Metric": "_model.metrics",
+    "Min": "_model.outputs",
+    "Plan": "_compile.plan.report",
+    "ResidentFeed": "_data.feed",
+    "Session": "_session.session",
+    "StagedFeed": "_data.feed",
+    "Sum": "_model.outputs",
+    "Towers": "_model.towers",
+    "Trainer": "_train.trainer",
+    "average_gradients": "_reduce.average",
+    "batch_mean": "_model.statistics",
+    "check_towers": "_model.check",
+    "enable": "_session.enable",
+    "function": "_session.function",
+    "get_weights": "_model.weights",
+    "is_training": "_model.context",
     "keras_call": "_keras.call",
-    "parallelize": "_partition.parallelize",
-    "placement": "_devices.config",
-    "plan": "_partition.parallelize",
-    "session_config": "_devices.config",
-    "set_weights": "_devices.weights",
-    "sync_batch_norm": "_towers.statistics",
-    "tower_index": "_towers.context",
+    "parallelize": "_compile.parallelize",
+    "placement": "_tf.config",
+    "plan": "_compile.parallelize",
+    "session_config": "_tf.config",
+    "set_weights": "_model.weights",
+    "sync_batch_norm": "_model.statistics",
+    "tower_index": "_model.context",
 }
-
-# A History pickled by release 0.1 names this module.
-_sys.modules["multigpu_tf._training"] = _sys.modules["multigpu_tf._training.history"] = _history
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -10,6 +10,8 @@ import traceback
 import warnings
 from typing import Any, Sequence
 
+import numpy as np
+
 
 def whole_number(name: str, value: Any, minimum: int = 1, limit: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
@@ -27,6 +29,12 @@ def positive_number(name: str, value: Any) -> float:
     ):
         raise ValueError(f"{name} must be a positive, finite number, got {value!r}")
     return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not (value is None or (np.ndim(value) == 0 and value in (True, False))):
+        raise ValueError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
 
 
 def one_of(name: str, value: Any, choices: Sequence[str]) -> str:

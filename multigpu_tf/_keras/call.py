@@ -5,12 +5,12 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from multigpu_tf._graph import compat, keras_objects
-from multigpu_tf._graph.compat import Operation, tf
 from multigpu_tf._keras.keras_2 import Keras2Calls
 from multigpu_tf._keras.keras_3 import Keras3Calls
-from multigpu_tf._towers import context
-from multigpu_tf._towers.context import Tower
+from multigpu_tf._model import context
+from multigpu_tf._model.context import Tower
+from multigpu_tf._tf import compat, keras_objects
+from multigpu_tf._tf.compat import Operation, tf
 
 # By tower: its anchor, which is new if the tower function is repeated, and its calls so far.
 _calls: weakref.WeakKeyDictionary[Tower, tuple[Operation, Keras2Calls, Keras3Calls]] = (
@@ -23,8 +23,7 @@ def keras_call(model: Any, *args: Any, **kwargs: Any) -> Any:
 
     ``training`` follows ``is_training()``, unless you pass it. The model's state updates join
     ``UPDATE_OPS``, and its losses the regularization collection, which you add to the loss. Each
-    step and tower gets a new dropout mask. Batch norm sees only its tower's rows, unless the towers
-    have ``whole_batch=True``.
+    step gets a new dropout mask.
 
     >>> dense = tf.keras.layers.Dense(1, kernel_initializer="ones", kernel_regularizer="l2")
     >>> def tower(shard):

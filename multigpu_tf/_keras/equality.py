@@ -14,7 +14,7 @@ from typing import Any, Callable, Iterator
 
 import numpy as np
 
-from multigpu_tf._graph.compat import Tensor, tf
+from multigpu_tf._tf.compat import Tensor, tf
 
 _lock = threading.RLock()
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 from typing import Any, Hashable, Mapping, Sequence
 
-from multigpu_tf._graph import compat, keras_objects, ordering, walk
-from multigpu_tf._graph.compat import Operation, Tensor, tf
+from multigpu_tf._tf import compat, keras_objects, ordering, walk
+from multigpu_tf._tf.compat import Operation, Tensor, tf
 
 
 class Keras2Calls:

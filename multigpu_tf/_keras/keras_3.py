@@ -6,9 +6,9 @@ import sys
 from typing import Any, Mapping, Sequence
 
 from multigpu_tf._checks import warn
-from multigpu_tf._graph import compat, edits, ordering, walk
-from multigpu_tf._graph.compat import Operation, Tensor, tf
 from multigpu_tf._keras import equality, starts
+from multigpu_tf._tf import compat, edits, ordering, walk
+from multigpu_tf._tf.compat import Operation, Tensor, tf
 
 # Seeds are 31 bits wide. These keep the towers' seeds far from those that users give their layers.
 _SEED_STRIDE, _SEED_RANGE = 1_000_003, 1 << 30
@@ -42,7 +42,7 @@ class Keras3Calls:
                 outputs, changed, losses = self._stateless(model, args, kwargs, shift)
         updates = [self._assign(variable, value, shift) for variable, value in changed]
         if self._training:
-            # Seeds move on with each batch, also when `accumulate` holds UPDATE_OPS back.
+            # Seeds move on with each batch, also in a loop that does not run UPDATE_OPS.
             seeds = [op for op, (variable, _) in zip(updates, changed) if _is_seed(variable)]
             results = [*tf.nest.flatten(outputs, expand_composites=True), *losses]
             for op in set(ops).intersection(getattr(t, "op", None) for t in results if seeds):

@@ -5,16 +5,15 @@ from __future__ import annotations
 import contextlib
 from typing import Any, Iterator, List, Tuple
 
-from multigpu_tf._checks import warn
-from multigpu_tf._graph import compat, edits, keras_objects, ordering, walk
-from multigpu_tf._graph.compat import Operation, Variable, tf
+import numpy as np
+
 from multigpu_tf._keras import equality, starts
-from multigpu_tf._variables import slices
-from multigpu_tf._variables.slices import Gradient
+from multigpu_tf._reduce import slices
+from multigpu_tf._reduce.slices import Gradient
+from multigpu_tf._tf import compat, edits, keras_objects, ordering, walk
+from multigpu_tf._tf.compat import Operation, Session, Variable, tf
 
 Pairs = List[Tuple[Gradient, Variable]]
-
-FINALIZE = "finalize_variable_values"
 
 
 def is_optimizer(given: Any) -> bool:
@@ -39,12 +38,47 @@ def check(optimizer: Any) -> None:
         )
 
 
-def update(optimizer: Any, pairs: Pairs) -> Operation:
+class Settings:
+    """Finds changes to an optimizer that Keras cannot make in the program's session."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer, self._rate = optimizer, compat.stored_learning_rate(optimizer)
+        self._seen: dict[Operation, np.ndarray] = {}
+
+    def require_same_rate(self) -> None:
+        if compat.stored_learning_rate(self._optimizer) is not self._rate:
+            raise ValueError(
+                "the optimizer's learning_rate was replaced after the Trainer was built, which the "
+                "step cannot follow. Assign a number to a rate that is a number, or pass the "
+                "schedule to the optimizer's constructor."
+            )
+
+    def plain_assignments(self, ops: list[Operation]) -> list[Operation]:
+        """Those of ``ops`` that give the rate a constant, as ``learning_rate.assign`` does."""
+        rate = keras_objects.op_of(self._rate) if hasattr(self._rate, "assign") else None
+        found = [op for op in ops if op.type == "AssignVariableOp" and op.inputs[0].op is rate]
+        return [op for op in found if op.inputs[1].op.type == "Const"]
+
+    def set_elsewhere(self, sess: Session) -> dict[str, np.ndarray]:
+        """Where no session is the default, a legacy optimizer sets its values in Keras's own."""
+        own, found = compat.keras_session(), {}
+        if own is None or own is sess or own.graph is not sess.graph:
+            return {}
+        for variable in filter(compat.was_set_by_keras, compat.hyperparameters(self._optimizer)):
+            with contextlib.suppress(tf.errors.OpError):  # it was set in another session
+                value, first = own.run([variable, variable.initial_value])
+                if value != self._seen.get(variable.op, first):
+                    self._seen[variable.op] = found[variable.op.name] = value
+        return found
+
+
+def update(optimizer: Any, pairs: Pairs) -> tuple[Operation, Operation | None]:
+    """The update, and the op with which Keras's ``fit`` would end."""
     if keras_objects.derives_from(type(optimizer), "OptimizerV2"):  # made for graphs too
         with ordering.recording_work() as ops:
             applied = optimizer.apply_gradients(_clipped(optimizer, pairs))
         _untie_gradients(ops)
-        return tf.group(applied)
+        return tf.group(applied), None
     variables = [variable for _, variable in pairs]
     is_keras_3 = keras_objects.is_keras_3(optimizer)
     if is_keras_3:
@@ -61,9 +95,12 @@ def update(optimizer: Any, pairs: Pairs) -> Operation:
             with compat.one_nadam_product(optimizer):
                 optimizer.apply_gradients([(g, v) for (g, _), v in zip(pairs, variables)])
     _untie_gradients(ops)
-    if getattr(optimizer, "use_ema", False):
-        _offer_averages(optimizer, variables)
-    return tf.group(ordering.as_written(ops))
+    updated = tf.group(ordering.as_written(ops))
+    if not getattr(optimizer, "use_ema", False):
+        return updated, None
+    with walk.recording_ops() as ops:
+        optimizer.finalize_variable_values(variables)
+    return updated, tf.group(ordering.as_written(ops))
 
 
 def constrained(update: Operation, variables: list[Variable]) -> Operation:
@@ -123,13 +160,3 @@ def _untie_gradients(ops: list[Operation]) -> None:
                 edits.redirect(op.outputs[index], source)
                 # Placement follows edges, even those of an op that never runs.
                 edits.replace_input(op, index, tf.placeholder(source.dtype, source.shape))
-
-
-def _offer_averages(optimizer: Any, variables: list[Any]) -> None:
-    with walk.recording_ops() as ops:
-        optimizer.finalize_variable_values(variables)
-    tf.add_to_collection(FINALIZE, tf.group(ordering.as_written(ops)))
-    warn(
-        "With use_ema, Keras's fit ends by copying the averages into the model, and this fit does "
-        f"not. To do so, run sess.run(tf.compat.v1.get_collection({FINALIZE!r}))."
-    )

@@ -5,11 +5,11 @@ Keras loads weights, sets a rate and fills some slots by assignments that, in a 
 
 from __future__ import annotations
 
-from typing import Iterable
+from typing import Container, Iterable
 
-from multigpu_tf._graph import compat, keras_objects, walk
-from multigpu_tf._graph.compat import Operation, Tensor, Variable, tf
-from multigpu_tf._graph.copying import Copy
+from multigpu_tf._compile.passes.copying import Copy
+from multigpu_tf._tf import compat, keras_objects, walk
+from multigpu_tf._tf.compat import Operation, Tensor, Variable, tf
 
 _STEPS = frozenset({"__call__", "apply", "apply_gradients", "finalize_variable_values"})
 
@@ -33,6 +33,12 @@ def settle(variables: Iterable[Variable]) -> list[tuple[Variable, Tensor]]:
         elif compat.op_number(last) > compat.op_number(variable.initializer):
             compat.set_initializer(variable, last)
     return late
+
+
+def dropped_among(ops: Iterable[Operation], variables: Container[Operation]) -> list[Operation]:
+    """Those of ``ops`` with which Keras meant to set one of ``variables``."""
+    assignments = (op for op in ops if op.type == "AssignVariableOp")
+    return [op for op in assignments if op.inputs[0].op in variables and _is_dropped(op)]
 
 
 def assign_if(condition: Tensor, variable: Variable, value: Tensor) -> None:

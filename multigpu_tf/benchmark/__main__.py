@@ -14,7 +14,7 @@ from typing import Any, Sequence
 from . import _flags, _lineup, _real_scaling, _report, _scaling, _slow_link, _traces
 from ._check_plan import run_check
 from ._processes import Failed, run_apart
-from ._race import Race, verdict
+from ._race import Race, standing, verdict
 from ._simulate import command
 from ._workloads import Workload
 
@@ -134,9 +134,9 @@ def _entries(
     ours = _lineup.our_entries(flags.feed, flags.method, flags.workers, jit, tuned)
     processors = machine["gpus"] or machine["cores"]
     tables = _lineup.table_modes(towers, flags.workers, processors) if workload.tables() else []
-    return ours + _lineup.peer_entries(
-        flags.peers, flags.workers, tuned, tables, flags.feed == [_lineup.RECORDS]
-    )
+    on_records, syncs = flags.feed == [_lineup.RECORDS], bool(workload.statistics()) and towers > 1
+    peers = _lineup.peer_entries(flags.peers, flags.workers, tuned, tables, on_records, syncs)
+    return ours + peers + _lineup.default_entries(flags.feed, flags.workers, flags.peers)
 
 
 def _settings(flags: argparse.Namespace) -> dict[str, Any]:
@@ -176,11 +176,10 @@ def _races(flags: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
     scaling = _scaling.scaling(rows, traced)
     for report in scaling:
         print(_report.scaling_text(report, rows))
-    if flags.peers or flags.workers > 1:
-        print(_report.verdicts_text(rows))
     timeline = flags.timeline if any(row["trace"] for row in rows) else None
     if timeline:
         print(f"\nTimeline: {timeline} (open it in chrome://tracing or Perfetto)")
+    print(_report.standing_text(rows))
     results = {"machine": machine, "settings": _settings(flags), "rows": rows, "scaling": scaling}
     return {**results, "timeline": timeline}, failures
 
@@ -200,6 +199,7 @@ def _row(race: Race, runners: list[dict[str, Any]], machine: dict[str, Any]) -> 
         "limit": flops / workload.flops_per_example(),
         "runners": runners,
         "verdict": verdict(runners),
+        "standing": standing(runners),
         "trace": None,
     }
 

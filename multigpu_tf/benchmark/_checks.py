@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import statistics
 import time
-from pathlib import Path
 from typing import Any, Callable, Iterator
 
 import numpy as np
@@ -13,9 +12,10 @@ import tensorflow as tf
 
 import multigpu_tf as mg
 
-from ._ours import Fit, StagedSteps
+from ._ours import Fit, InOurSession, StagedSteps
+from ._peers.unported import Unported
 from ._processes import Skipped
-from ._runner import v1
+from ._runner import process_bytes, v1
 from ._workloads import Workload
 
 MEGABYTE = 1e6
@@ -60,7 +60,7 @@ def staging(towers: int, steps: int = 100, rounds: int = 5) -> dict[str, Any]:
 def staged_runs(towers: int, steps: int = 2000, rounds: int = 11) -> dict[str, Any]:
     workload = Workload.named("policy", steps=steps)
     resident, arrays, stream = (
-        Fit(workload, towers, 1, feed=f) for f in ("resident", "staged", "staged")
+        Fit(workload, towers, 1, feed=f, jit=False) for f in ("resident", "staged", "staged")
     )
     stream.data = mg.split(stream.data, steps)  # type: ignore[assignment]
     on_arrays, on_stream = _speed_ratios([resident, arrays, stream], 1, rounds)
@@ -69,7 +69,7 @@ def staged_runs(towers: int, steps: int = 2000, rounds: int = 11) -> dict[str, A
 
 def precision(towers: int, width: int = 1024, rounds: int = 11) -> dict[str, Any]:
     workload = Workload.named("mlp", width=width)
-    runners = [Fit(workload, towers, precision=kind) for kind in ("float32", "bfloat16")]
+    runners = [Fit(workload, towers, precision=kind, jit=False) for kind in ("float32", "bfloat16")]
     return {"towers": towers, "ratio": _speed_ratios(runners, 1, rounds)[0]}
 
 
@@ -88,7 +88,7 @@ def whole_batch(model: str, towers: int, epochs: int = 4, rounds: int = 21) -> d
     workload = Workload.named(model)
     line: dict[str, Any] = {"model": model, "towers": towers}
     for name, jit in [("ratio", False), ("ratio_with_jit", True)]:
-        runners = [Fit(workload, towers, 1, whole, jit=jit) for whole in (False, True)]
+        runners = [Fit(workload, towers, 1, jit=jit, **way) for way in ({"whole_batch": False}, {})]
         (line[name],) = _speed_ratios(runners, epochs, rounds, warm_up=5)
     return line
 
@@ -117,7 +117,7 @@ def _speed_ratios(runners: list[Fit], epochs: int, rounds: int, warm_up: int = 2
 
 def fit_cost(towers: int, feed: str, rounds: int = 30) -> dict[str, Any]:
     workload = Workload.named("policy", steps=32)
-    runner = Fit(workload, towers, feed=feed)
+    runner = Fit(workload, towers, feed=feed, jit=False)
     runner.train(5)
     samples = [
         (_seconds(lambda: runner.train(1, max_steps=1)), runner.timed(1), runner.timed(5))
@@ -166,7 +166,7 @@ def graph(towers: int, variables: int) -> dict[str, Any]:
 
 def rows(towers: int, feed: str, steps: int = 400, rounds: int = 3) -> dict[str, Any]:
     small = Workload.named("policy", steps=steps)
-    runner = Fit(small, towers, feed=feed)
+    runner = Fit(small, towers, feed=feed, jit=False)
     few, many = runner.data, dataclasses.replace(small, steps=10 * steps).data()
 
     def seconds_per_row(data: dict[str, np.ndarray], epochs: int) -> float:
@@ -189,7 +189,7 @@ def rows(towers: int, feed: str, steps: int = 400, rounds: int = 3) -> dict[str,
 
 def memory(towers: int, feed: str, steps: int = 512) -> dict[str, Any]:
     small = Workload.named("mlp", width=16, steps=2)
-    runner = Fit(small, towers, feed=feed)
+    runner = Fit(small, towers, feed=feed, jit=False)
     runner.train(2)
     before = _process_bytes("VmRSS")
     runner.data = dataclasses.replace(small, steps=steps).data()
@@ -206,8 +206,38 @@ def memory(towers: int, feed: str, steps: int = 512) -> dict[str, Any]:
     }
 
 
+def tower_memory(model: str, towers: int) -> dict[str, Any]:
+    """What a step's ops hold at once. The variables and their slots are not counted."""
+    own = Workload.named(model)
+    whole = dataclasses.replace(own, batch_size=towers * own.batch_size)
+    runners = Unported(own, 1), InOurSession(whole, towers)
+    one, fullest = (max(_peaks(runner).values()) for runner in runners)
+    line = {"model": model, "towers": towers, "one_device_mb": one / MEGABYTE}
+    return {**line, "fullest_tower_mb": fullest / MEGABYTE, "ratio": fullest / one}
+
+
+def _peaks(runner: Unported) -> dict[str, int]:
+    """By device, the median over a few steps."""
+    batch = [runner.data[name][: runner.workload.batch_size] for name in "xy"]
+    options, found = v1.RunOptions(trace_level=v1.RunOptions.FULL_TRACE), {}  # type: ignore[var-annotated]
+    for _ in range(5):
+        metadata = v1.RunMetadata()
+        runner.sess.run(runner.fetches, dict(zip(runner.inputs, batch)), options, metadata)
+        for device in metadata.step_stats.dev_stats:
+            records = [r for n in device.node_stats for m in n.memory for r in m.allocation_records]
+            changes = [each.alloc_bytes for each in sorted(records, key=lambda r: r.alloc_micros)]
+            found.setdefault(device.device, []).append(int(np.cumsum([0, *changes]).max()))
+    return {device: statistics.median_low(peaks) for device, peaks in found.items()}
+
+
+def accumulation(towers: int, batches: int = 400, rounds: int = 3) -> dict[str, Any]:
+    workload = Workload.named("recommender", batch_size=128, steps=batches)
+    runners = [Fit(workload, towers, accumulate=count, jit=False) for count in (1, batches)]
+    return {"towers": towers, "ratio": _speed_ratios(runners, 1, rounds, warm_up=1)[0]}
+
+
 def long_run(towers: int, feed: str, epochs: int = 100, steps: int = 1000) -> dict[str, Any]:
-    runner = Fit(Workload.named("policy", steps=steps), towers, feed=feed)
+    runner = Fit(Workload.named("policy", steps=steps), towers, feed=feed, jit=False)
     resident = []
     ops_before = len(runner.sess.graph.get_operations())
     runner.train(epochs, on_epoch=lambda _: resident.append(_process_bytes("VmRSS")))
@@ -230,8 +260,7 @@ def _seconds(work: Callable[[], Any]) -> float:
 
 
 def _process_bytes(field: str) -> int:
-    status = Path("/proc/self/status")
-    for line in status.read_text().splitlines() if status.exists() else []:
-        if line.startswith(f"{field}:"):
-            return 1024 * int(line.split()[1])
-    raise Skipped(f"this system has no {field} in {status}")
+    size = process_bytes(field)
+    if size is None:
+        raise Skipped(f"this system does not give a process's {field}")
+    return size

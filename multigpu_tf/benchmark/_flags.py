@@ -61,7 +61,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--feed", type=_names([*FEEDS, RECORDS]), help=f"{_any_of(FEEDS, 'both')}; or {RECORDS}")
     add("--method", choices=METHODS, help="default: concat for staged steps, auto for Trainer")
     add("--jit", action="store_true", help="also time Trainer(jit=True)")
-    add("--peers", action="store_true", help="also time MirroredStrategy, RLlib and our jit=True")
+    add("--peers", action="store_true", help="time all peers, and all our faces")
     add(
         "--threads",
         choices=("tuned", "default"),

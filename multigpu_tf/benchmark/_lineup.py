@@ -13,6 +13,8 @@ STRATEGY_THREADS = [(0, 0), (1, 0), (1, 1)]
 WORKER_THREADS = [(1, 4), (1, 2), (1, 1)]
 OUR_THREADS = sorted({1, os.cpu_count() or 1})  # session_config's argument.
 PACKS = (1, 1 << 20, 4 << 20)  # Bytes in each of a strategy's collectives; 1 is one tensor.
+JAX_WAYS = [{"scan": True}, {"scan": False}]
+DEFAULT = "default"
 RECORDS = "tfrecord"  # The feed in whose race every runner reads a file.
 
 
@@ -55,6 +57,18 @@ def our_entries(
     return entries
 
 
+def default_entries(feeds: Sequence[str], workers: int, all_faces: bool) -> list[Entry]:
+    """Ours with no option set."""
+    if list(feeds) == [RECORDS]:
+        return [Entry(DEFAULT, True, "_ours.RecordsFit", [{}])]
+    entries = [Entry(DEFAULT, True, trainer_target(workers), [{}])]
+    if all_faces and workers == 1:
+        entries.append(Entry("founding", True, "_ours.Founding", [{}]))
+        entries.append(Entry("session", True, "_ours.InOurSession", [{}]))
+        entries.append(Entry("unported", False, "_peers.unported.Unported", [{}]))
+    return entries
+
+
 def trainer_target(workers: int) -> str:
     return "_ours.Fit" if workers == 1 else "_ours.GroupFit"
 
@@ -68,9 +82,16 @@ def table_modes(towers: int, workers: int, processors: int) -> list[str]:
 
 
 def peer_entries(
-    all_peers: bool, workers: int, tuned: bool, tables: Sequence[str] = (), on_records: bool = False
+    all_peers: bool,
+    workers: int,
+    tuned: bool,
+    tables: Sequence[str] = (),
+    on_records: bool = False,
+    syncs: bool = False,
 ) -> list[Entry]:
-    """A strategy tries each of ``tables`` with each thread setting."""
+    """A strategy tries each of ``tables`` with each thread setting. ``syncs`` adds the peers
+    whose batch norm covers the whole batch.
+    """
     ways: list[dict[str, Any]] = [{"tables": mode} for mode in tables] or [{}]
 
     def peer(
@@ -99,7 +120,26 @@ def peer_entries(
     entries = [peer("feed_dict", "_peers.feed_dict.FeedDictLoop", SESSION_THREADS)]
     if all_peers:
         entries += with_and_without_xla("mirrored", "_peers.strategies.Mirrored")
-        entries.append(peer("rllib", "_peers.rllib.TowerStack", SESSION_THREADS))
+        entries += [
+            peer(
+                "mirrored+loop",
+                "_peers.strategies.Mirrored",
+                STRATEGY_THREADS,
+                [{"whole_loop": True}],
+            ),
+            peer("rllib", "_peers.rllib.TowerStack", SESSION_THREADS),
+            Entry("jax", False, "_peers.jax_epoch.JaxEpoch", JAX_WAYS),
+        ]
+    if all_peers and syncs:
+        entries += [
+            peer("mirrored+sync", "_peers.strategies.Mirrored", STRATEGY_THREADS, [{"sync": True}]),
+            Entry(
+                "jax+sync",
+                False,
+                "_peers.jax_epoch.JaxEpoch",
+                [{**way, "sync": True} for way in JAX_WAYS],
+            ),
+        ]
     return entries
 
 

@@ -4,23 +4,36 @@ from __future__ import annotations
 
 import math
 import os
-from typing import Any, Callable
+import re
+import time
+from typing import Any, Callable, List, Tuple
 
 import tensorflow as tf
 
 import multigpu_tf as mg
 
+from ._peers.unported import Unported
 from ._records import endless_batches
-from ._runner import SessionRunner, forward, get_variables, move_averages, optimizer, v1
+from ._runner import (
+    SETTLING_SECONDS,
+    SessionRunner,
+    forward,
+    get_variables,
+    move_averages,
+    optimizer,
+    v1,
+)
 from ._workloads import Workload
 
+Pairs = List[Tuple[tf.Tensor, tf.Variable]]
+_LONG = 10**9
 
-def tower_fn(workload: Workload, whole_batch: bool = False) -> Callable[[dict[str, Any]], Any]:
+
+def tower_fn(workload: Workload) -> Callable[[dict[str, Any]], Any]:
     def tower(shard: dict[str, Any]) -> Any:
         weights, averages = get_variables(workload)
         losses, statistics = forward(workload, weights, shard["x"], shard["y"])
-        # Only tower 0's updates would run.
-        if mg.is_training() and (whole_batch or mg.tower_index() == 0):
+        if mg.is_training():
             for update in move_averages(averages, statistics):
                 v1.add_to_collection(v1.GraphKeys.UPDATE_OPS, update)
         return tf.reduce_mean(losses)
@@ -38,12 +51,15 @@ class StagedSteps(SessionRunner):
         self.data = workload.data()
         with tf.Graph().as_default():
             self.feed = mg.StagedFeed(self.data, workload.batch_size, towers)
-            replicas = mg.Towers(tower_fn(workload), self.feed, whole_batch=False)
-            step = optimizer(workload).apply_gradients(replicas.gradients(method=method))
+            replicas = mg.Towers(tower_fn(workload), self.feed)
+            step = optimizer(workload).apply_gradients(self.gradients(replicas, method))
             if workload.statistics():
                 step = tf.group(step, replicas.update_op)
             self.fetches = [replicas.outputs["loss"], step]
             self.start(v1.Session(config=mg.session_config(towers, threads=threads)))
+
+    def gradients(self, towers: mg.Towers, method: str) -> Pairs:
+        return towers.gradients(method=method)
 
     def train(self, epochs: int) -> None:
         for loss, _ in self.feed.steps(self.sess, self.fetches, self.data, epochs=epochs):
@@ -51,33 +67,81 @@ class StagedSteps(SessionRunner):
                 raise FloatingPointError(f"the loss is {loss}")
 
 
+class Founding(StagedSteps):
+    """``StagedFeed``, each tower's own gradients, and ``average_gradients``."""
+
+    def __init__(self, workload: Workload, towers: int) -> None:
+        super().__init__(workload, towers, "concat")
+
+    def gradients(self, towers: mg.Towers, method: str) -> Pairs:
+        compute = optimizer(self.workload).compute_gradients
+        own = [compute(each["loss"], colocate_gradients_with_ops=True) for each in towers]
+        return mg.average_gradients(own, towers.shares)
+
+
+class InOurSession(Unported):
+    """The unported program, under ``mg.Session``."""
+
+    def open(self, towers: int) -> mg.Session:
+        return mg.Session(devices=towers)
+
+    def settle(self) -> None:
+        settle_session(self.sess, lambda: self.train(1))
+
+    def choice(self) -> str:
+        return self.sess.plans[-1].choice if self.sess.plans else ""
+
+
+def _is_open(choice: str) -> bool:
+    return "still being timed" in choice or "so far" in choice
+
+
+def settle_session(sess: mg.Session, train: Callable[[], None]) -> None:
+    deadline = time.monotonic() + SETTLING_SECONDS
+    while time.monotonic() < deadline:
+        train()
+        # Forms that the rule expects nothing of are tried only after minutes.
+        if sess.plans and not re.search(
+            "shapes, so far|too short|being timed", sess.plans[-1].choice
+        ):
+            return
+
+
 class Fit(SessionRunner):
     """``Trainer.fit``, which reshuffles and checks every step. ``options`` go to ``Trainer``."""
 
     def __init__(
-        self,
-        workload: Workload,
-        towers: int,
-        threads: int | None = None,
-        whole_batch: bool = False,
-        **options: Any,
+        self, workload: Workload, towers: int, threads: int | None = None, **options: Any
     ) -> None:
         super().__init__(workload)
         self.data = workload.data()
         with tf.Graph().as_default():
             self.trainer = mg.Trainer(
-                tower_fn(workload, whole_batch),
+                tower_fn(workload),
                 optimizer(workload),
                 self.data,
                 workload.batch_size,
                 towers,
-                whole_batch=whole_batch,
                 **options,
             )
             self.start(v1.Session(config=mg.session_config(towers, threads=threads)))
 
     def train(self, epochs: int, **options: Any) -> None:
-        self.trainer.fit(self.sess, self.data, epochs, progress=False, **options)
+        self.path = self.trainer.fit(self.sess, self.data, epochs, progress=False, **options).path
+
+    def settle(self) -> None:
+        self._start_long_run(self.data)
+
+    def _start_long_run(self, data: object) -> None:
+        deadline = time.monotonic() + SETTLING_SECONDS
+
+        def is_over(history: mg.History) -> bool:
+            return not _is_open(history.path) or time.monotonic() > deadline
+
+        self.trainer.fit(self.sess, data, _LONG, max_steps=_LONG, on_epoch=is_over, progress=False)
+
+    def choice(self) -> str:
+        return self.path
 
     def trace(self, path: str) -> None:
         self.train(1, timeline=path)
@@ -98,14 +162,24 @@ class RecordsFit(Fit):
                 self.batches,
                 workload.batch_size,
                 towers,
-                whole_batch=False,
                 **options,
             )
             self.start(v1.Session(config=mg.session_config(towers, threads=threads)))
 
     def train(self, epochs: int, **options: Any) -> None:
         steps = epochs * self.workload.steps
-        self.trainer.fit(self.sess, self.batches, max_steps=steps, progress=False, **options)
+        history = self.trainer.fit(
+            self.sess, self.batches, max_steps=steps, progress=False, **options
+        )
+        self.path, self._loading = history.path, history.seconds["loading"]
+
+    def timed(self, epochs: int) -> float:
+        """Less the start of the iterator, as the peer keeps its own from turn to turn."""
+        return super().timed(epochs) - self._loading
+
+    def settle(self) -> None:
+        with self.sess.graph.as_default():
+            self._start_long_run(self.batches.take(8 * self.workload.steps))
 
 
 class GroupFit(Fit):
@@ -137,7 +211,6 @@ class GroupFit(Fit):
                 self.data,
                 workload.batch_size,
                 group=group,
-                whole_batch=False,
                 **options,
             )
             self.start(group.session())

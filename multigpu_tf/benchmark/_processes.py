@@ -180,7 +180,8 @@ def _serve(
     namespace: str | None,
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C the parent ends us.
-    os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"  # The runners share the GPUs' memory.
+    # The runners share the GPUs' memory.
+    os.environ.update(TF_FORCE_GPU_ALLOW_GROWTH="true", XLA_PYTHON_CLIENT_PREALLOCATE="false")
     warnings.filterwarnings("ignore", "No GPU")  # The report says so, once.
     logging.getLogger("tensorflow").addFilter(lambda record: record.levelno >= logging.ERROR)
     try:

@@ -4,16 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import math
+import random
+import re
 import statistics
 from dataclasses import dataclass
 from typing import Any, Iterator, Sequence
 
-from ._lineup import Entry, trainer_target
+from ._lineup import DEFAULT, Entry, trainer_target
 from ._links import HOSTS, Link
 from ._processes import Failed, Remote, Skipped, free_addresses
 from ._workloads import Workload
 
 HEATS = 3
+# By title: one of our runners with no option set, and the names of its rivals.
+COMPARISONS = {
+    "own best": (DEFAULT, r"resident.*|staged\+jit|tfrecord.*"),
+    "TensorFlow": (DEFAULT, r"feed_dict|rllib|(mirrored|multiworker)(\+xla|\+loop)?"),
+    "JAX": (DEFAULT, "jax"),
+    "TensorFlow, sync": (DEFAULT, r"mirrored\+sync"),
+    "JAX, sync": (DEFAULT, r"jax\+sync"),
+    "session": ("session", "unported"),
+    "founding": ("founding", "feed_dict"),
+}
 
 
 @dataclass(frozen=True)
@@ -66,6 +78,8 @@ def run_together(starts: Sequence[tuple[Race, Entry]]) -> list[dict[str, Any]]:
             lane.begin_warm_up()
         for lane in everyone:
             lane.end_warm_up()
+        for lane in everyone:  # alone, as it times itself
+            lane.settle()
         lanes = [_fastest_lane(team, seconds) for team in teams]
         for lane in _in_turns(lanes, rounds):
             lane.rounds.append(lane.measure(seconds))
@@ -108,6 +122,11 @@ class _Lane:
             with self._noting_problems():
                 self.remote.wait()
 
+    def settle(self) -> None:
+        if not self.problem:
+            with self._noting_problems():
+                self.remote.call("settle")
+
     def measure(self, seconds: float) -> float:
         """Examples/sec over whole epochs that should last about that long."""
         if not self.problem:
@@ -120,6 +139,7 @@ class _Lane:
         result = {"name": self.entry.name, "ours": self.entry.ours, "setup": self.setup}
         if not self.problem:
             with self._noting_problems():
+                peak, choice = self.remote.call("peak_memory")[0], self.remote.call("choice")[0]
                 before, after = self.remote.call("losses")[0]
                 if not (math.isfinite(after) and after < before):
                     raise Failed(f"its loss did not fall: from {before:.6g} to {after:.6g}")
@@ -132,6 +152,8 @@ class _Lane:
             "rounds": self.rounds,
             "loss_before": before,
             "loss_after": after,
+            "peak_bytes": peak,
+            "choice": choice,
         }
 
     def close(self) -> None:
@@ -147,10 +169,10 @@ class _Lane:
 
 
 def _in_turns(lanes: Sequence[_Lane], rounds: int) -> Iterator[_Lane]:
-    """Every lane once a round, each round starting one lane later."""
-    for first in range(rounds):
-        for offset in range(len(lanes)):
-            yield lanes[(first + offset) % len(lanes)]
+    """Every lane once a round. The order changes, as a turn can slow the one after it."""
+    order = random.Random(1)
+    for _ in range(rounds):
+        yield from order.sample(lanes, len(lanes))
 
 
 def ratio(runner: dict[str, Any], other: dict[str, Any]) -> float:
@@ -169,3 +191,15 @@ def verdict(runners: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
     if ours is None or peer is None:
         return None
     return {"ours": ours["name"], "peer": peer["name"], "ratio": ratio(ours, peer)}
+
+
+def standing(runners: Sequence[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """For each of ``COMPARISONS`` that can be made, the fastest rival and the ratio to that."""
+    finished = {runner["name"]: runner for runner in runners if runner["status"] == "ok"}
+    found = {}
+    for title, (name, pattern) in COMPARISONS.items():
+        rivals = [each for other, each in finished.items() if re.fullmatch(pattern, other)]
+        if name in finished and rivals:
+            rival = max(rivals, key=lambda runner: runner["examples_per_second"])
+            found[title] = {"rival": rival["name"], "ratio": ratio(finished[name], rival)}
+    return found

@@ -8,7 +8,7 @@ import os
 from typing import Any, Sequence
 
 from ._lineup import Entry
-from ._race import Race, ratio, run_together
+from ._race import Race, ratio, run_together, standing
 from ._workloads import Workload
 
 
@@ -48,6 +48,14 @@ def measure(
         "tower_rows": workload.batch_size,
         "pinned": pinned,
         "runners": runners,
+        "rows": [
+            {
+                "model": workload.model,
+                "towers": towers,
+                "standing": standing([each for each in runners if each["towers"] == towers]),
+            }
+            for towers in tower_counts
+        ],
         "curves": {name: points for name, points in curves.items() if points},
     }
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from typing import Any, Sequence
 
-from ._race import ratio
+from ._race import COMPARISONS, ratio
 from ._traces import PHASES
 
 
@@ -26,7 +26,9 @@ def row_text(row: dict[str, Any]) -> str:
     finished = [runner for runner in row["runners"] if runner["status"] == "ok"]
     baseline = next((runner for runner in finished if not runner["ours"]), None)
     versus = f"vs {baseline['name']}" if baseline else ""
-    cells = [["runner", "examples/sec", "min", "max", "of limit", versus, "loss", "setup"]]
+    cells = [
+        ["runner", "examples/sec", "min", "max", "of limit", versus, "loss", "peak MB", "setup"]
+    ]
     for runner in finished:
         cells.append(
             [
@@ -37,6 +39,7 @@ def row_text(row: dict[str, Any]) -> str:
                 f"{runner['examples_per_second'] / row['limit']:.0%}",
                 f"{ratio(runner, baseline):.2f}" if baseline else "",
                 f"{runner['loss_before']:.2f} -> {runner['loss_after']:.2f}",
+                f"{runner['peak_bytes'] / 1e6:,.0f}" if runner["peak_bytes"] else "-",
                 _setup_text(runner["setup"]),
             ]
         )
@@ -44,7 +47,8 @@ def row_text(row: dict[str, Any]) -> str:
     lines = [
         f"\n{row['model']} (width {row['width']}, global batch {row['batch_size']}), "
         f"{_count(row['towers'], 'tower')}{workers}; limit {row['limit']:,.0f} examples/sec",
-        table(cells, left=(0, 7)),
+        table(cells, left=(0, 8)),
+        *(f"  {r['name']}: {r['choice']}" for r in finished if r["choice"] and not r["setup"]),
     ]
     lines += [
         textwrap.indent(_problem_text(runner["name"], runner), "  ")
@@ -76,14 +80,18 @@ def slow_link_text(report: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def verdicts_text(rows: Sequence[dict[str, Any]]) -> str:
-    cells = [["model", "towers", "ratio", "ours", "fastest peer"]]
+def standing_text(rows: Sequence[dict[str, Any]]) -> str:
+    titles = [title for title in COMPARISONS if any(title in row["standing"] for row in rows)]
+    cells = [["model", "towers", *titles, "fastest TensorFlow peer"]]
     for row in rows:
-        best = row["verdict"]
-        verdict = [f"{best['ratio']:.2f}", best["ours"], best["peer"]] if best else ["-"] * 3
-        cells.append([row["model"], str(row["towers"]), *verdict])
-    title = "\nOur best over the fastest peer (median of the rounds' ratios)\n"
-    return title + table(cells, left=(0, 3, 4))
+        found = row["standing"]
+        ratios = [f"{found[title]['ratio']:.2f}" if title in found else "-" for title in titles]
+        peer = found.get("TensorFlow", {}).get("rival", "-")
+        cells.append([row["model"], str(row["towers"]), *ratios, peer])
+    return (
+        "\nOurs with no option set, as medians of the rounds' ratios: fit over each rival; session "
+        "over\nunported; founding over feed_dict\n" + table(cells, left=(0, len(titles) + 2))
+    )
 
 
 def scaling_text(report: dict[str, Any], rows: Sequence[dict[str, Any]]) -> str:
@@ -114,7 +122,7 @@ def real_scaling_text(report: dict[str, Any]) -> str:
         for runner in report["runners"]
         if runner["status"] == "skipped"
     ]
-    return "\n".join(lines)
+    return "\n".join([*lines, standing_text(report["rows"])])
 
 
 def _curve_lines(curves: dict[str, list[dict[str, float]]], counts: list[int]) -> list[list[str]]:
@@ -183,6 +191,10 @@ def _setup_text(setup: dict[str, Any]) -> str:
     if "method" in setup:
         threads = f", threads {setup['threads']}" if setup.get("threads") else ""
         return f"method {setup['method']}{threads}"
+    if "scan" in setup:
+        return "a call an epoch" if setup["scan"] else "a call a step"
+    if "threads" not in setup:
+        return "no option set"
     tables = f", tables {setup['tables']}" if "tables" in setup else ""
     packs = f", packs of {setup['bytes_per_pack']:,} B" if "bytes_per_pack" in setup else ""
     return "threads {},{}".format(*setup["threads"]) + tables + packs

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import time
+from pathlib import Path
 from typing import Any, NamedTuple, Sequence
 
 import numpy as np
@@ -15,6 +17,7 @@ from ._workloads import FIRST_ACCUMULATOR, LEARNING_RATES, STATISTICS_RATE, Work
 v1 = tf.compat.v1
 
 JUDGED_ROWS = 2048
+SETTLING_SECONDS = 30
 
 
 class Variables(NamedTuple):
@@ -109,6 +112,13 @@ def peer_config(towers: int, threads: tuple[int, int]) -> Any:
     )
 
 
+def process_bytes(field: str) -> int | None:
+    """One of the sizes in Linux's ``/proc/self/status``."""
+    status = Path("/proc/self/status")
+    found = re.search(rf"{field}:\s*(\d+)", status.read_text() if status.exists() else "")
+    return 1024 * int(found[1]) if found else None
+
+
 class Runner:
     """One way to train a workload. It lives in a process of its own."""
 
@@ -126,6 +136,18 @@ class Runner:
     def averages(self) -> list[np.ndarray]:
         """Batch norm's moving means and variances."""
         raise NotImplementedError
+
+    def settle(self) -> None:
+        """Trains for as long as the runner takes to choose how."""
+
+    def choice(self) -> str:
+        """What it has chosen, in words."""
+        return ""
+
+    def peak_memory(self) -> int | None:
+        """In bytes: of the fullest GPU if TensorFlow has used any, else of this process."""
+        found = [tf.config.experimental.get_memory_info(f"GPU:{i}") for i in range(len(gpus()))]
+        return max((each["peak"] for each in found), default=0) or process_bytes("VmHWM")
 
     def timed(self, epochs: int) -> float:
         start = time.perf_counter()

@@ -8,8 +8,8 @@ import weakref
 import zlib
 from typing import Any, Callable, Hashable, Iterator
 
-from multigpu_tf._graph import roles
-from multigpu_tf._graph.compat import Graph, Tensor, tf
+from multigpu_tf._tf import roles
+from multigpu_tf._tf.compat import Graph, Tensor, tf
 
 _SUMMABLE = (tf.float32, tf.float64, tf.int64, tf.float16, tf.bfloat16)
 _STRIDE = len(_SUMMABLE) + 1

@@ -6,8 +6,8 @@ import logging
 import os
 from typing import Sequence
 
-from multigpu_tf._devices.names import is_gpu
-from multigpu_tf._graph.compat import tf
+from multigpu_tf._tf.compat import tf
+from multigpu_tf._tf.devices import is_gpu
 
 _log = logging.getLogger("multigpu_tf")
 

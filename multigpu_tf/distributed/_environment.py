@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from multigpu_tf._checks import whole_number
-from multigpu_tf._graph.compat import tf
+from multigpu_tf._tf.compat import tf
 from multigpu_tf.distributed import _slurm
 
 _log = logging.getLogger("multigpu_tf")

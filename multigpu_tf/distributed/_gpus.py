@@ -7,9 +7,9 @@ import numbers
 import os
 
 from multigpu_tf._checks import whole_number
-from multigpu_tf._devices import names as device_names
-from multigpu_tf._devices.names import Devices
-from multigpu_tf._graph.compat import tf
+from multigpu_tf._tf import devices as device_names
+from multigpu_tf._tf.compat import tf
+from multigpu_tf._tf.devices import Devices
 
 _DEVICE_FILES = "/dev/nvidia[0-9]*"
 

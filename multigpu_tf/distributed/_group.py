@@ -11,12 +11,12 @@ from typing import Any, Callable, ContextManager
 
 import numpy as np
 
-from multigpu_tf._batches import shard_sizes
 from multigpu_tf._checks import whole_number
-from multigpu_tf._devices import weights
-from multigpu_tf._devices.config import session_config
-from multigpu_tf._graph.compat import Graph, Session, Tensor, tf
-from multigpu_tf._merging.peers import Member, Peers
+from multigpu_tf._data.host.batches import shard_sizes
+from multigpu_tf._model import weights
+from multigpu_tf._reduce.peers import Member, Peers
+from multigpu_tf._tf.compat import Graph, Session, Tensor, tf
+from multigpu_tf._tf.config import session_config
 from multigpu_tf.distributed import _collectives
 from multigpu_tf.distributed._collectives import Team
 from multigpu_tf.distributed._errors import GroupError

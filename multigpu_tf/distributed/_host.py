@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from multigpu_tf._graph.compat import Operation, Tensor, tf
+from multigpu_tf._tf import compat
+from multigpu_tf._tf.compat import Operation, Tensor, tf
 from multigpu_tf.distributed import _collectives
 from multigpu_tf.distributed._collectives import Team
 from multigpu_tf.distributed._errors import GroupError, name_ranks
@@ -47,7 +48,8 @@ class HostGraph:
             self._alone = _collectives.run_marker(Team(range(1), rank))
             doomed = _collectives.reduce(tf.zeros([1]), "Add", keys, timeout_seconds=0.05)
             # TensorFlow's call to rank 0 outlives that timeout, and crashes if its run has ended.
-            self._doomed = tf.group(doomed, tf.py_func(lambda: time.sleep(_LINGER_SECONDS), [], []))
+            linger = compat.py_func(lambda: time.sleep(_LINGER_SECONDS), [], [])
+            self._doomed = tf.group(doomed, linger)
         config.graph_options.rewrite_options.disable_meta_optimizer = True
         self._session = tf.Session(target, self._graph, config)
         self._own_run_key = _collectives.key_of("abort", rank)

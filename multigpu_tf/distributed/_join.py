@@ -6,16 +6,14 @@ import contextlib
 import threading
 from typing import Any, Iterator
 
-from multigpu_tf._checks import one_of, positive_number
-from multigpu_tf._devices import names as device_names
-from multigpu_tf._devices.names import Devices
-from multigpu_tf._graph.compat import tf
+from multigpu_tf._tf import devices as device_names
+from multigpu_tf._tf.compat import tf
+from multigpu_tf._tf.devices import Devices
 from multigpu_tf.distributed._collectives import Team
-from multigpu_tf.distributed._communication import CHOICES
-from multigpu_tf.distributed._control.secret import Secret, find_token
+from multigpu_tf.distributed._control.secret import Secret, find_token, users_token
 from multigpu_tf.distributed._environment import Place, find_place
 from multigpu_tf.distributed._group import Group
-from multigpu_tf.distributed._runtime import Runtime
+from multigpu_tf.distributed._runtime import Runtime, Settings, checked_settings
 
 _current: Group | None = None
 
@@ -34,6 +32,7 @@ def join(
     size: int | None = None,
     token: str | bytes | None = None,
     communication: str = "auto",
+    trusted_network: bool = False,
 ) -> Any:
     """Joins the other processes of a job, as a context manager or a decorator.
 
@@ -48,15 +47,18 @@ def join(
         address: ``"host:port"``, where rank 0 listens for the others.
         rank: this process's number, from 0.
         size: the number of processes.
-        token: a secret that all ranks share; by default ``MULTIGPU_TF_TOKEN``. Only ranks with the
-            same one meet. It does not guard TensorFlow's own server, which has no authentication.
+        token: a secret that all ranks share; by default ``MULTIGPU_TF_TOKEN``, or else a random
+            one in ``~/.multigpu_tf/token``. TensorFlow's server answers only those who have it.
         communication: how gradients travel between ranks. ``"ring"`` is through host memory, and
             so is ``"auto"``. ``"nccl"`` is from GPU to GPU, and has not been run on real ones; if
             a rank has no CUDA GPU, it logs that and takes the ring.
+        trusted_network: whether to leave that server open to all who can reach its port, and so let
+            them run code as you. It is needed where the server cannot be closed: off Linux, or
+            through NAT.
 
     Raises:
         GroupError: a rank did not join in time.
-        RuntimeError: this process is in a group already.
+        RuntimeError: this process is in a group already, or its server cannot be closed.
 
     Example:
         >>> with distributed.join(devices=["/cpu:0"]) as group:
@@ -65,30 +67,28 @@ def join(
     """
     if callable(devices):
         raise TypeError("as a decorator, join needs its parentheses: @join()")
-    timeout = positive_number("timeout", timeout)
-    one_of("communication", communication, CHOICES)
-    return _join_later(devices, timeout, address, rank, size, token, communication)
+    settings = checked_settings(timeout, communication, trusted_network)
+    return _join_later(devices, settings, address, rank, size, token)
 
 
 @contextlib.contextmanager
 def _join_later(
     devices: Devices,
-    timeout: float,
+    settings: Settings,
     address: str | None,
     rank: int | None,
     size: int | None,
     token: str | bytes | None,
-    communication: str,
 ) -> Iterator[Group]:
     # A decorated function reads the environment when it is called, not when it is defined.
     place = find_place(address, rank, size)
-    with join_at(place, devices, timeout, find_token(token), communication) as group:
+    with join_at(place, devices, settings, find_token(token)) as group:
         yield group
 
 
 @contextlib.contextmanager
 def join_at(
-    place: Place, devices: Devices, timeout: float, token: bytes | None, communication: str
+    place: Place, devices: Devices, settings: Settings, token: bytes | None
 ) -> Iterator[Group]:
     global _current
     if _current is not None:
@@ -98,7 +98,7 @@ def join_at(
         group = _alone(devices, place.local_rank or 0, closed)
     else:
         require_tensorflow_2()
-        runtime = Runtime(place, Secret(token, place.job), devices, timeout, communication)
+        runtime = Runtime(place, Secret(token or users_token(), place.job), devices, settings)
         group = Group(runtime.world, runtime, runtime.devices, runtime.local_rank, closed)
     _current, failure = group, None
     try:

@@ -14,14 +14,14 @@ import threading
 import traceback
 from typing import Any, Callable, Iterator, NamedTuple
 
-from multigpu_tf._checks import one_of, positive_number, whole_number
-from multigpu_tf._devices.names import Devices
+from multigpu_tf._checks import whole_number
+from multigpu_tf._tf.devices import Devices
 from multigpu_tf.distributed import _elastic, _gpus, _ray, _sockets
-from multigpu_tf.distributed._communication import CHOICES
 from multigpu_tf.distributed._environment import LOOPBACK, Address, Place
 from multigpu_tf.distributed._errors import GroupError, name_ranks
 from multigpu_tf.distributed._group import Group
 from multigpu_tf.distributed._join import join_at, require_tensorflow_2
+from multigpu_tf.distributed._runtime import Settings, checked_settings
 
 _log = logging.getLogger("multigpu_tf")
 
@@ -47,6 +47,7 @@ def launch(
     max_failures: int = 0,
     timeout: float = 60,
     communication: str = "auto",
+    trusted_network: bool = False,
 ) -> list[Any]:
     """Calls ``work(group)`` in ``workers`` processes that Ray Train places and restarts.
 
@@ -64,6 +65,7 @@ def launch(
             of their own, with the same limit.
         timeout: the longest wait, in seconds, for another rank or for room on the cluster.
         communication: as for ``join``.
+        trusted_network: as for ``join``.
 
     Returns:
         What ``work`` returned, by rank.
@@ -76,8 +78,7 @@ def launch(
         raise TypeError(f"work must be a function that takes the group, got {work!r}")
     least, most = _bounds(workers)
     max_failures = whole_number("max_failures", max_failures, 0)
-    timeout = positive_number("timeout", timeout)
-    one_of("communication", communication, CHOICES)
+    settings = checked_settings(timeout, communication, trusted_network)
     _gpus.gpus_wanted(devices)  # A bad name must raise before Ray starts.
     require_tensorflow_2()
     ray = _ray.import_ray()
@@ -95,9 +96,7 @@ def launch(
         mailbox = ray.util.queue.Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
         cleanup.callback(mailbox.shutdown, force=True)
         cleanup.enter_context(_own_interrupt_handler())
-        worker = functools.partial(
-            _run_worker, work, devices, timeout, communication, os.getcwd(), mailbox
-        )
+        worker = functools.partial(_run_worker, work, devices, settings, os.getcwd(), mailbox)
         is_elastic = isinstance(workers, (tuple, list))
         while True:
             count = _elastic.room_for(resources, least, most, timeout) if is_elastic else most
@@ -154,8 +153,7 @@ def _train(
 def _run_worker(
     work: Callable[[Group], Any],
     devices: Devices,
-    timeout: float,
-    communication: str,
+    settings: Settings,
     directory: str,
     mailbox: Any,
 ) -> None:
@@ -176,7 +174,7 @@ def _run_worker(
         mailbox.put(tuple(_Report("node", rank, node=ray.get_runtime_context().get_node_id())))
         place = Place(rank, size, context.get_local_rank(), Address(host, port), owns_gpus=True)
         try:
-            group = membership.enter_context(join_at(place, devices, timeout, token, communication))
+            group = membership.enter_context(join_at(place, devices, settings, token))
             result = ray.cloudpickle.dumps(work(group))
         except BaseException as error:
             # Before leaving the group, as that makes the other ranks fail and Ray stop them all.

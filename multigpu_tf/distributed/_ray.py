@@ -9,16 +9,17 @@ import math
 import numbers
 import os
 import re
+import secrets
 import sys
 from typing import Any, Callable, Iterator
 
-from multigpu_tf._devices.names import Devices
-from multigpu_tf.distributed import _gpus
+from multigpu_tf._tf.devices import Devices
+from multigpu_tf.distributed import _gpus, _sockets
 
 _log = logging.getLogger("multigpu_tf")
 
-# The first in which Ray Train V2 is the default. setup.py has the same.
-OLDEST_RAY = (2, 51)
+# The first whose ports can be closed by a token. setup.py has the same.
+OLDEST_RAY = (2, 52)
 # Ray Train gives up one attempt to place the workers after this long.
 _PLACEMENT_SECONDS = 60
 # What Ray calls staying on loopback, and sending no usage statistics.
@@ -55,21 +56,21 @@ def connected(address: str | None, workers: int) -> Iterator[bool]:
         yield False
         return
     address = address or os.environ.get("RAY_ADDRESS")
-    if address:
-        ray.init(address)
-    else:
-        with _loopback_only():
-            # CPUs are only Ray's book-keeping: more workers than cores still run.
-            ray.init(
-                "local",
-                num_cpus=max(workers, os.cpu_count() or 1),
-                include_dashboard=False,
-                runtime_env={"worker_process_setup_hook": _quiet_hook()},
-            )
-    try:
+    with contextlib.ExitStack() as cleanup:
+        if address:
+            ray.init(address)
+        else:
+            cleanup.enter_context(_own_token())
+            with _loopback_only():
+                # CPUs are only Ray's book-keeping: more workers than cores still run.
+                ray.init(
+                    "local",
+                    num_cpus=max(workers, os.cpu_count() or 1),
+                    include_dashboard=False,
+                    runtime_env={"worker_process_setup_hook": _quiet_hook()},
+                )
+        cleanup.callback(ray.shutdown)
         yield not address
-    finally:
-        ray.shutdown()
 
 
 def failure_config(max_failures: int, timeout: float) -> Any:
@@ -90,7 +91,7 @@ def signal_relay() -> Any:
 
     # Nested, so that they are pickled by value and Ray's controller need not import TensorFlow.
     def relay() -> None:
-        from multigpu_tf._run.signals import relay_to_threads
+        from multigpu_tf._train.run.signals import relay_to_threads
 
         relay_to_threads()
 
@@ -166,21 +167,37 @@ def _quiet_hook() -> Callable[[], None]:
 
 
 @contextlib.contextmanager
+def _own_token() -> Iterator[None]:
+    """Without one, any user of this host could start tasks on a local Ray."""
+    from ray import _raylet
+
+    def read_environment() -> None:
+        """Ray has read it when it was imported."""
+        _raylet.Config.initialize("")
+        _raylet.AuthenticationTokenLoader.instance().reset_cache()
+
+    try:
+        with _sockets.environment(
+            {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
+        ):
+            read_environment()
+            if _raylet.get_authentication_mode() != _raylet.AuthenticationMode.TOKEN:
+                raise RuntimeError("Ray does not take a token. Set RAY_AUTH_MODE=token first.")
+            yield
+    finally:
+        read_environment()
+
+
+@contextlib.contextmanager
 def _loopback_only() -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in _LOCAL_ENVIRONMENT}
     # Ray's processes read the environment; this one did so when it imported Ray.
     constants: Any = sys.modules.get("ray._private.ray_constants")
     clusters_allowed = getattr(constants, "ENABLE_RAY_CLUSTER", False)
-    os.environ.update(_LOCAL_ENVIRONMENT)
     if clusters_allowed:
         constants.ENABLE_RAY_CLUSTER = False
     try:
-        yield
+        with _sockets.environment(_LOCAL_ENVIRONMENT):
+            yield
     finally:
         if clusters_allowed:
             constants.ENABLE_RAY_CLUSTER = True
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value

@@ -8,18 +8,21 @@ import ipaddress
 import itertools
 import os
 import re
+import sys
 import threading
 import time
 import weakref
-from typing import Any, Callable, Hashable, Iterator
+from typing import Any, Callable, Hashable, Iterator, NamedTuple
 
 import numpy as np
 
-from multigpu_tf._devices import names as device_names
-from multigpu_tf._devices.config import session_config
-from multigpu_tf._devices.names import Devices
-from multigpu_tf._graph.compat import Graph, tf
-from multigpu_tf.distributed import _communication, _gpus, _sockets
+from multigpu_tf._checks import flag, one_of, positive_number
+from multigpu_tf._tf import devices as device_names
+from multigpu_tf._tf import threads
+from multigpu_tf._tf.compat import Graph, tf
+from multigpu_tf._tf.config import session_config
+from multigpu_tf._tf.devices import Devices
+from multigpu_tf.distributed import _communication, _firewall, _gpus, _sockets
 from multigpu_tf.distributed._collectives import Team, task_of
 from multigpu_tf.distributed._control.links import Links
 from multigpu_tf.distributed._control.meeting import meet
@@ -27,6 +30,7 @@ from multigpu_tf.distributed._control.monitor import Monitor
 from multigpu_tf.distributed._control.secret import Secret
 from multigpu_tf.distributed._environment import LOOPBACK, Address, Place
 from multigpu_tf.distributed._errors import GroupError, describe
+from multigpu_tf.distributed._firewall import Firewall
 from multigpu_tf.distributed._host import HostGraph
 from multigpu_tf.distributed._queue import OperationQueue, in_background
 from multigpu_tf.distributed._session import GroupSession
@@ -40,10 +44,25 @@ _SERVERS_STARTED = itertools.count()
 CLOSED = "the group is closed: its join() block has ended"
 
 
+class Settings(NamedTuple):
+    """As for ``join``."""
+
+    timeout: float
+    communication: str
+    trusted_network: bool
+
+
+def checked_settings(timeout: float, communication: str, trusted_network: bool) -> Settings:
+    return Settings(
+        positive_number("timeout", timeout),
+        one_of("communication", communication, _communication.CHOICES),
+        flag("trusted_network", trusted_network),
+    )
+
+
 class Runtime:
-    def __init__(
-        self, place: Place, secret: Secret, devices: Devices, timeout: float, communication: str
-    ) -> None:
+    def __init__(self, place: Place, secret: Secret, devices: Devices, settings: Settings) -> None:
+        timeout, communication, self._is_trusted = settings
         self.secret = secret
         self.world = Team(range(place.size), place.rank)
         self._teams = {self.world.key: self.world}
@@ -54,6 +73,7 @@ class Runtime:
         self._disconnecting = threading.Lock()
         gpus_wanted = _gpus.gpus_wanted(devices)
 
+        self._require_closable(None if self._is_trusted else _firewall.obstacle())
         self._links = Links(place, secret, timeout)
         try:
             one_host = self._start_server(place, devices, gpus_wanted)
@@ -67,19 +87,29 @@ class Runtime:
             self._links.close()
             raise
         self.queue = OperationQueue()
-        self._monitor = Monitor(self._links, timeout, self._abort)
+        self._monitor = Monitor(self._links, timeout, self._abort, self._firewall.admit)
         self._monitor.start(lambda: self._host_wait, self._session_waits)
+        if sys.platform == "linux":  # also if trusted, as another rank may not be
+            self._firewall.start(self._monitor.name_connections)
         try:
             self.queue.submit(self._start_world).result()
         except BaseException as error:
             self.close(error)
             raise
 
+    def _require_closable(self, obstacle: str | None) -> None:
+        if obstacle is not None and not self._is_trusted:
+            raise RuntimeError(
+                f"TensorFlow's server cannot be closed to outsiders, as {obstacle}. Anyone who "
+                "reaches its port could run code as you. If none can, pass trusted_network=True."
+            )
+
     def _start_server(self, place: Place, devices: Devices, gpus: int | None) -> bool:
         """Returns whether all ranks are on this host."""
         with _sockets.reserved_port() as free_port:
             port = place.own_address.port if place.own_address else free_port
             layout = meet(self._links, place, port, gpus)
+            self._require_closable("the ranks meet through NAT" if layout.is_translated else None)
             self.local_rank = layout.local_rank
             visible = _gpus.claim(layout.gpus_wanted, layout.gpu_position)
             self.devices = [self._full_name(name) for name in device_names.resolve(devices)]
@@ -89,9 +119,9 @@ class Runtime:
             config = tf.ConfigProto(
                 device_count=usual.device_count,
                 gpu_options=usual.gpu_options,
-                intra_op_parallelism_threads=_threads_per_op(layout.cores, self.devices),
                 inter_op_parallelism_threads=_threads_for_ops(),
             )
+            _share_cores(config, layout.cores, self.devices)
             config.gpu_options.visible_device_list = visible
             if not visible:
                 config.device_count["GPU"] = 0
@@ -104,12 +134,16 @@ class Runtime:
             alias = ipaddress.ip_address(LOOPBACK) + next(_SERVERS_STARTED)
             cluster["worker"][place.rank] = f"{alias}:{port}"
             try:
-                self._server = tf.distribute.Server(
-                    cluster, "worker", place.rank, config=config, start=False
-                )
-            except tf.errors.UnknownError as error:
+                with contextlib.nullcontext() if self._is_trusted else _firewall.closing_port(port):
+                    self._servers = layout.servers
+                    self._server = tf.distribute.Server(
+                        cluster, "worker", place.rank, config=config, start=False
+                    )
+            except (tf.errors.UnknownError, OSError) as error:
                 raise GroupError(f"cannot start a server on port {port}: is it in use?") from error
-        self._servers = layout.servers
+        self._firewall = Firewall(
+            layout.servers, port, self._link_descriptors(), not self._is_trusted
+        )
         if layout.one_host:
             _sockets.keep_to_loopback(port)
         self._server.start()
@@ -219,8 +253,11 @@ class Runtime:
         with self._disconnecting:
             servers, self._servers = self._servers, []
             if servers:
-                links = [link.socket.fileno() for link in self._links.peers.values()]
-                _sockets.disconnect(servers[self.world.rank].port, servers, spare=links)
+                port = servers[self.world.rank].port
+                _sockets.disconnect(port, servers, spare=self._link_descriptors())
+
+    def _link_descriptors(self) -> list[int]:
+        return [link.socket.fileno() for link in self._links.peers.values()]
 
     def close(self, error: BaseException | None) -> None:
         try:
@@ -230,6 +267,7 @@ class Runtime:
             self._monitor.leave(None if error is None else describe(error))
         finally:
             self._monitor.stop()
+            self._firewall.stop()
             self.queue.close(lambda: GroupError(CLOSED))
             self._disconnect()
             self._links.close()
@@ -242,11 +280,14 @@ class Runtime:
         self._host.close()
 
 
-def _threads_per_op(cores: int, devices: list[str]) -> int:
+def _share_cores(config: tf.ConfigProto, cores: int, devices: list[str]) -> None:
     """By default every rank would use all of its host's cores, and all would slow each other."""
-    if "TF_NUM_INTRAOP_THREADS" in os.environ:
-        return 0
-    return 1 if len(devices) >= cores and not any(map(device_names.is_gpu, devices)) else cores
+    if not any(map(device_names.is_gpu, devices)) and threads.one_is_best(
+        len(devices), cores=cores
+    ):
+        threads.use_one(config)
+    elif not threads.are_set_by_user():
+        config.intra_op_parallelism_threads = cores
 
 
 def _threads_for_ops() -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Any, Callable, ContextManager
 
-from multigpu_tf._graph.compat import Graph, tf
+from multigpu_tf._tf.compat import Graph, tf
 from multigpu_tf.distributed import _collectives
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from pathlib import Path
 
 # Higher numbers stand for a batch script, an interactive shell and the like.
 _LAST_ORDINARY_STEP = 0xFFFFFFF0
@@ -25,10 +26,22 @@ def is_shell(has_address: bool) -> bool:
     """Whether this is a job's own shell, which has task 0's variables but starts no other task."""
     step = _step_id()
     if step is not None:
-        return not step.isdecimal() or int(step) > _LAST_ORDINARY_STEP
+        return not step.isdecimal() or int(step) > _LAST_ORDINARY_STEP or _is_in_terminal()
     # With an address, the variables may be another launcher's imitation. sbatch marks its own.
     is_batch = os.environ.get("ENVIRONMENT") == "BATCH"
     return "SLURM_JOB_ID" in os.environ and (is_batch or not has_address)
+
+
+def _is_in_terminal() -> bool:
+    """Whether task 0 of ``srun --pty`` is a shell to type in. The other tasks' end at once."""
+    if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_PROCID") != "0":
+        return False
+    try:
+        line = Path(f"/proc/{os.environ.get('SLURM_TASK_PID')}/cmdline").read_bytes()
+    except OSError:
+        return True
+    program, *arguments = line.rstrip(b"\0").split(b"\0")
+    return program.endswith(b"sh") and all(each.startswith(b"-") for each in arguments)
 
 
 def task_owns_gpus() -> bool:

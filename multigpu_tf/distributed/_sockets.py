@@ -9,8 +9,7 @@ import contextlib
 import os
 import socket
 import stat
-import warnings
-from typing import Collection, Iterator
+from typing import Collection, Iterable, Iterator, Mapping
 
 from multigpu_tf.distributed._environment import Address
 
@@ -26,19 +25,24 @@ def reserved_port() -> Iterator[int]:
 
 
 def keep_to_loopback(port: int) -> None:
-    """Makes this process's listeners on ``port`` deaf to all other interfaces."""
-    restricted = False
+    """Makes this process's listeners on ``port`` deaf to all other interfaces, where it can."""
     with contextlib.suppress(OSError, AttributeError):
-        for _, found in _tcp_sockets():
-            if found.getsockname()[1] == port and _listens(found):
-                found.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
-                restricted = True
-    if not restricted:
-        warnings.warn(
-            f"TensorFlow's server listens on all interfaces, at port {port}, with no "
-            "authentication. Keeping it to loopback needs Linux 5.7 or later.",
-            stacklevel=2,
-        )
+        for found in listeners(port):
+            found.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+
+
+def listeners(port: int, spare: Collection[int] = ()) -> Iterator[socket.socket]:
+    for _, found in _tcp_sockets(spare):
+        if listens(found) and found.getsockname()[1] == port:
+            yield found
+
+
+def resolved(peers: Collection[Address]) -> set[Address]:
+    found = set()
+    for peer in peers:
+        with contextlib.suppress(OSError):
+            found |= {Address(*info[4][:2]) for info in socket.getaddrinfo(peer.host, peer.port)}
+    return found
 
 
 def disconnect(port: int, peers: Collection[Address], spare: Collection[int]) -> None:
@@ -47,14 +51,11 @@ def disconnect(port: int, peers: Collection[Address], spare: Collection[int]) ->
     TensorFlow sees its peers hang up, and fails the collectives that wait for them. The file
     descriptors in ``spare`` are left alone.
     """
-    remote = set()
-    for peer in peers:
-        with contextlib.suppress(OSError):
-            remote |= {info[4][:2] for info in socket.getaddrinfo(peer.host, peer.port)}
+    remote = resolved(peers)
     for number, found in _tcp_sockets(spare):
         with contextlib.suppress(OSError):
             own = found.getsockname()[1] == port
-            if own and _listens(found):
+            if own and listens(found):
                 # gRPC keeps its descriptor, which now stands for a socket that nothing can reach.
                 with socket.socket() as idle:
                     os.dup2(idle.fileno(), number, inheritable=False)
@@ -62,8 +63,9 @@ def disconnect(port: int, peers: Collection[Address], spare: Collection[int]) ->
                 found.shutdown(socket.SHUT_RDWR)
 
 
-def own_host(connection: socket.socket) -> str:
-    return _plain(connection.getsockname()[0])
+def own_address(connection: socket.socket) -> Address:
+    host, port = connection.getsockname()[:2]
+    return Address(_plain(host), port)
 
 
 def peer_of(connection: socket.socket) -> Address:
@@ -84,26 +86,64 @@ def _plain(host: str) -> str:
     return host[len("::ffff:") :] if host.startswith("::ffff:") and "." in host else host
 
 
-def _listens(found: socket.socket) -> bool:
+def has_ipv6() -> bool:
+    try:
+        socket.socket(socket.AF_INET6).close()
+    except OSError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def listens(found: socket.socket) -> bool:
     return bool(found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
 
 
-def _tcp_sockets(spare: Collection[int] = ()) -> Iterator[tuple[int, socket.socket]]:
-    """Each TCP descriptor of this process, and a duplicate valid until the next is asked for."""
-    names = os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else []
-    for number in set(map(int, names)) - set(spare):
-        try:
+def is_tcp(found: socket.socket) -> bool:
+    return found.family in (socket.AF_INET, socket.AF_INET6) and found.type == socket.SOCK_STREAM
+
+
+def inodes() -> dict[int, int]:
+    """Those of this process's sockets, by descriptor. Unlike a descriptor, none is used again."""
+    found = {}
+    for number in map(int, os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else []):
+        with contextlib.suppress(OSError):
+            status = os.fstat(number)
             # Closing a duplicate of a file would release the process's locks on it.
-            if not stat.S_ISSOCK(os.fstat(number).st_mode):
+            if stat.S_ISSOCK(status.st_mode):
+                found[number] = status.st_ino
+    return found
+
+
+def opened(numbers: Iterable[int]) -> Iterator[tuple[int, socket.socket]]:
+    """Each socket's descriptor, and a duplicate valid until the next is asked for."""
+    for number in numbers:
+        with contextlib.ExitStack() as cleanup:
+            try:
+                blocking, duplicate = os.get_blocking(number), os.dup(number)
+                cleanup.callback(os.close, duplicate)
+                found = socket.socket(fileno=duplicate)
+                cleanup.callback(found.detach)
+                # After `socket.setdefaulttimeout`, making `found` changes the original too.
+                if socket.getdefaulttimeout() is not None:
+                    os.set_blocking(duplicate, blocking)
+            except OSError:
                 continue
-            blocking = os.get_blocking(number)
-            found = socket.socket(fileno=os.dup(number))
-            # After `socket.setdefaulttimeout`, the line above changes the original too.
-            os.set_blocking(found.fileno(), blocking)
-        except OSError:
-            continue
-        with found:
-            if found.family in (socket.AF_INET, socket.AF_INET6) and (
-                found.type == socket.SOCK_STREAM
-            ):
-                yield number, found
+            yield number, found
+
+
+def _tcp_sockets(spare: Collection[int] = ()) -> Iterator[tuple[int, socket.socket]]:
+    return (pair for pair in opened(set(inodes()) - set(spare)) if is_tcp(pair[1]))

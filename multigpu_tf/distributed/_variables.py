@@ -8,8 +8,8 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 
-from multigpu_tf._devices.weights import get_weights, set_weights
-from multigpu_tf._graph.compat import Session, Variable, tf
+from multigpu_tf._model.weights import get_weights, set_weights
+from multigpu_tf._tf.compat import Session, Variable, tf
 from multigpu_tf.distributed._errors import GroupError, describe
 
 

@@ -63,11 +63,11 @@ def _cnn(images: tf.Tensor) -> tf.Tensor:
 _MODELS = {"mlp": _mlp, "cnn": _cnn}
 
 
-def _tower(model: str, shard: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-    logits = _MODELS[model](tf.cast(shard["image"], tf.float32) / 255)
-    targets = tf.one_hot(shard["label"], _datasets.CLASSES)
+def _tower(model: str, batch: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+    logits = _MODELS[model](tf.cast(batch["image"], tf.float32) / 255)
+    targets = tf.one_hot(batch["label"], _datasets.CLASSES)
     targets = (1 - _LABEL_SMOOTHING) * targets + _LABEL_SMOOTHING / _datasets.CLASSES
-    correct = tf.equal(tf.argmax(logits, 1, output_type=tf.int32), shard["label"])
+    correct = tf.equal(tf.argmax(logits, 1, output_type=tf.int32), batch["label"])
     return {
         "loss": tf.reduce_mean(tf.nn.softmax_cross_entropy_with_logits(targets, logits)),
         "accuracy": tf.reduce_mean(tf.cast(correct, tf.float32)),

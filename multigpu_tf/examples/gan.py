@@ -45,10 +45,11 @@ def _critic(images: tf.Tensor) -> tf.Tensor:
     return _mlp(2 * images - 1, 1, "critic")
 
 
-def _tower(shard: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-    real = shard["real"]
-    fake = _generator(shard["noise"], int(real.shape[1]))
-    between = real + shard["mix"] * (fake - real)
+def _tower(batch: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+    real = batch["real"]
+    rows = tf.shape(real)[0]
+    fake = _generator(tf.random.normal([rows, _NOISE_SIZE]), int(real.shape[1]))
+    between = real + tf.random.uniform([rows, 1]) * (fake - real)
     (slope,) = tf.gradients(_critic(between), between)
     steepness = tf.sqrt(tf.reduce_sum(tf.square(slope), axis=1) + 1e-12)
     fake_score = tf.reduce_mean(_critic(fake))
@@ -61,14 +62,10 @@ def _tower(shard: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
 
 
 def _batches(images: np.ndarray, size: int, seed: int) -> Iterator[dict[str, np.ndarray]]:
-    """An endless stream. Noise drawn here, not in the towers, is the same for any tower count."""
+    """An endless stream."""
     random = np.random.RandomState(seed)
     while True:
-        yield {
-            "real": images[random.randint(len(images), size=size)],
-            "noise": random.normal(size=(size, _NOISE_SIZE)).astype(np.float32),
-            "mix": random.uniform(size=(size, 1)).astype(np.float32),
-        }
+        yield {"real": images[random.randint(len(images), size=size)]}
 
 
 def _frechet_distance(a: np.ndarray, b: np.ndarray) -> float:

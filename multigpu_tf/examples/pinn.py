@@ -2,8 +2,8 @@
 
     u_t + u u_x = 0.05 u_xx    for x and t in [0, 1]
 
-The net is given u only at t = 0 and at both ends. Its loss holds second derivatives, which each
-tower takes with `tf.gradients`.
+The net is given u only at t = 0 and at both ends. Its loss holds second derivatives, taken with
+`tf.gradients`.
 
 python -m multigpu_tf.examples.pinn --devices 2
 """
@@ -54,16 +54,15 @@ def _net(x: tf.Tensor, t: tf.Tensor) -> tf.Tensor:
     return tf.squeeze(dense(hidden, 1, "u"), 1)
 
 
-def _tower(shard: dict[str, tf.Tensor]) -> dict[str, Any]:
-    x, t, on_edge = shard["x"], shard["t"], shard["on_edge"]
+def _tower(batch: dict[str, tf.Tensor]) -> dict[str, Any]:
+    x, t, on_edge = batch["x"], batch["t"], batch["on_edge"]
     u = _net(x, t)
     # Rows do not mix in the net, so the gradient of their sum holds each row's own derivative.
     u_x, u_t = tf.gradients(u, [x, t])
     (u_xx,) = tf.gradients(u_x, x)
-    # Towers get unequal numbers of edge points, so each term is a mean weighted by its own mask.
     return {
         "residual": mg.Mean(tf.square(u_t + u * u_x - _VISCOSITY * u_xx), 1 - on_edge),
-        "edge": mg.Mean(_EDGE_WEIGHT * tf.square(u - shard["given"]), on_edge),
+        "edge": mg.Mean(_EDGE_WEIGHT * tf.square(u - batch["given"]), on_edge),
         "u": u,
     }
 

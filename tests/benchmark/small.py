@@ -55,7 +55,7 @@ def centred(devices, batch_size, group=None):
     def layers(x, w):
         return (x @ w - tf.reduce_mean(x @ w, 0)) @ w
 
-    return trainer_of(layers, devices, batch_size, group=group, whole_batch=True)
+    return trainer_of(layers, devices, batch_size, group=group)
 
 
 def five_trips(devices, batch_size):

@@ -23,6 +23,8 @@ BRIEFLY = ["--rounds", "3", "--seconds", "0.01"]
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TF_CPP_MIN_LOG_LEVEL", "3")
+    with mock.patch.dict(os.environ):  # The command sets variables for its processes.
+        yield
 
 
 def run(*flags, status=0):
@@ -33,7 +35,7 @@ def run(*flags, status=0):
     return results
 
 
-def test_the_default_run_times_three_runners_and_traces_every_tower(tmp_path, capsys):
+def test_the_default_run_times_four_runners_and_traces_every_tower(tmp_path, capsys):
     results = run(*BRIEFLY)
     printed = capsys.readouterr().out
     assert [(row["model"], row["towers"]) for row in results["rows"]] == [
@@ -41,7 +43,12 @@ def test_the_default_run_times_three_runners_and_traces_every_tower(tmp_path, ca
         ("policy", 2),
     ]
     for row in results["rows"]:
-        assert [runner["name"] for runner in row["runners"]] == ["staged", "resident", "feed_dict"]
+        assert [runner["name"] for runner in row["runners"]] == [
+            "staged",
+            "resident",
+            "feed_dict",
+            "default",
+        ]
         assert len(row["trace"]["tower_us"]) == row["towers"]
         assert row["limit"] * row["flops_per_example"] == pytest.approx(
             results["machine"]["matmul_flops"]
@@ -74,7 +81,7 @@ def test_other_models_and_shapes_with_a_plot(tmp_path):
     assert [
         (row["model"], row["towers"], row["width"], row["batch_size"]) for row in results["rows"]
     ] == [("mlp", 3, 4, 50), ("cnn", 3, 4, 50)]
-    staged, feed_dict = results["rows"][0]["runners"]
+    staged, feed_dict, _ = results["rows"][0]["runners"]
     assert (staged["setup"], feed_dict["setup"]) == (
         {"method": "add_n", "threads": None},
         {"threads": [0, 0]},
@@ -93,11 +100,18 @@ def test_peers_end_in_a_verdict_and_a_skipped_one_is_no_failure(capsys):
         "feed_dict": "ok",
         "mirrored": "ok",
         "mirrored+xla": "ok",
+        "mirrored+loop": "skipped",
         "rllib": "skipped",
+        "jax": "skipped",
+        "default": "ok",
+        "founding": "ok",
+        "session": "ok",
+        "unported": "ok",
     }
     printed = capsys.readouterr().out
     assert "rllib: n/a: RLlib cannot cut a batch of 128 into 3" in printed
-    assert re.search(rf"policy +3 +{row['verdict']['ratio']:.2f} +resident", printed)
+    ratios = " +".join(f"{each['ratio']:.2f}" for each in row["standing"].values())
+    assert len(row["standing"]) == 4 and re.search(rf"policy +3 +{ratios}", printed)
 
 
 @pytest.mark.slow
@@ -108,6 +122,7 @@ def test_workers_race_the_multi_worker_strategy():
         "resident",
         "multiworker",
         "multiworker+xla",
+        "default",
     ]
     assert row["verdict"]["ratio"] > 0
 
@@ -122,6 +137,7 @@ def test_a_failed_runner_is_named_and_sets_the_exit_status(monkeypatch, capsys):
         ("staged", "ok"),
         ("staged+jit", "ok"),
         ("broken", "failed"),
+        ("default", "ok"),
     ]
     assert "Failed: broken on policy" in capsys.readouterr().err
 
@@ -133,7 +149,7 @@ two_cores = pytest.mark.skipif(len(usable_cores()) < 2, reason="pins two cores")
 def test_real_scaling_gives_each_tower_the_same_rows(capsys):
     flags = "--real-scaling --devices 2 --tower-rows 6 --width 4 --feed resident --threads default"
     (report,) = run(*flags.split(), *BRIEFLY)["real_scaling"]
-    assert list(report["curves"]) == ["resident", "feed_dict"]
+    assert list(report["curves"]) == ["resident", "feed_dict", "default"]
     one, two = (runner["rounds"] for runner in report["runners"][:2])
     point = report["curves"]["resident"][1]
     assert point["efficiency"] == statistics.median(b / a for a, b in zip(one, two)) / 2
@@ -251,10 +267,13 @@ def test_bad_flags_are_refused_by_name(capsys, flags, words):
     assert words in capsys.readouterr().err
 
 
-def test_the_script_and_the_docs_list_the_same_flags():
+def test_the_docs_name_only_flags_that_the_script_has():
     script = [sys.executable, str(ROOT / "scripts" / "benchmark.py"), "--help"]
     usage = subprocess.run(script, capture_output=True, text=True, check=True, timeout=100).stdout
-    page = (ROOT / "docs" / "benchmark.rst").read_text()
-    documented = re.findall(r"^``(--[a-z-]+)", page, re.M)
-    assert set(re.findall(r"--[a-z-]+", usage)) == {"--help", *documented}
-    assert all(f"``{name}``" in page for name in [*_flags.CHECKS, *_flags.MODELS, *PRESETS])
+    text = "".join(
+        (ROOT / "docs" / page).read_text(encoding="utf-8")
+        for page in ("benchmark.rst", "performance.rst")
+    )
+    named, known = (set(re.findall(r"--[a-z][a-z-]*", each)) for each in (text, usage))
+    assert "--peers" in named and named <= known
+    assert all(f"``{name}``" in text for name in [*_flags.MODELS, *PRESETS])

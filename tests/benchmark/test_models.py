@@ -21,19 +21,22 @@ STEPS = 3
 
 
 def workload(model, even=False):
-    # With one row on each tower, batch norm's groups are the same in every runner's order.
+    # With one row on each tower, a peer's batch norm has the same groups in any order of the rows.
     return Small(model, 8, 2 if model == "resnet" else 6 if even else 7, steps=1)
 
 
 @pytest.fixture(scope="module")
 def expected():
     known = {}
-    return lambda own: known.get(own) or known.setdefault(own, one_device(own))
+    return lambda *case: known.get(case) or known.setdefault(case, one_device(*case))
 
 
-def one_device(workload):
-    """The last weights, and for each step each group of rows' batch statistics."""
-    shards = workload.shard_data(2 if workload.statistics() else 1)
+def one_device(workload, ours):
+    """The last weights, and for each step each group of rows' batch statistics.
+
+    Our runners normalize over the whole batch, and the peers over each tower's rows.
+    """
+    shards = workload.shard_data(2 if workload.statistics() and not ours else 1)
     with tf.Graph().as_default(), v1.Session() as sess:
         weights = [v1.Variable(value) for value in workload.initial_weights()]
         passes = [forward(workload, weights, *map(tf.constant, s.values())) for s in shards]
@@ -53,14 +56,14 @@ def one_device(workload):
 
 
 def check(workload, weights, averages, expected):
-    last, statistics = expected(workload)
+    last, statistics = expected
     tolerance = LEARNING_RATES[workload.network.optimizer] / 20
     assert len(weights) == len(last)
     for got, wanted, first in zip(weights, last, workload.initial_weights()):
         assert np.abs(wanted - first).max() > 2 * tolerance
         np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance, err_msg=workload.model)
     assert len(averages) == len(workload.statistics())
-    # The averages follow tower 0, which may have had either row at each step.
+    # A peer's averages follow tower 0, which may have had either row at each step.
     errors = []
     for path in itertools.product(*statistics):
         moving = [parameter.mean for parameter in workload.statistics()]
@@ -76,6 +79,8 @@ def graph_nodes(runner):
         read = {edge.lstrip("^").partition(":")[0] for node in graph.node for edge in node.input}
         # Every variable has a read that nothing uses.
         return [node for node in graph.node if node.name in read]
+    if not hasattr(runner, "loop"):
+        return []
     loop = runner.loop.get_concrete_function(tf.constant(1), runner.data, runner.beta_powers)
     functions = loop.graph.as_graph_def(add_shapes=True).library.function
     return [node for function in functions for node in function.node_def]
@@ -87,7 +92,9 @@ def train_all(target, cases):
     runner_class = getattr(importlib.import_module(f"multigpu_tf.benchmark.{module}"), name)
     results = []
     for own, setup in cases:
-        with contextlib.closing(runner_class(own, 2, **setup)) as runner:
+        with contextlib.closing(
+            runner_class(own, 1 if "whole_loop" in setup else 2, **setup)
+        ) as runner:
             runner.train(STEPS)
             ops = {
                 (node.op, shape.dim[0].size if shape.dim else None)
@@ -101,23 +108,28 @@ def train_all(target, cases):
 
 ENTRIES = [
     *_lineup.our_entries(["staged", "resident"], None, 1, jit=True, tuned=False),
-    *_lineup.peer_entries(True, 1, False, _lineup.table_modes(2, 1, 2)),
+    *_lineup.peer_entries(True, 1, False, _lineup.table_modes(2, 1, 2), syncs=True),
+    *_lineup.default_entries(["resident"], 1, all_faces=True)[1:3],
 ]
+# Which models show something new of a runner. Language models are slow to build and to compile.
+MODELS = {"jit": ["resnet", "recommender"], "sync": ["resnet"], "loop": ["transformer"]}
+MODELS.update(founding=["recommender"], session=["recommender"])
 
 
 @pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.name)
 def test_every_runner_ends_at_one_devices_weights_and_keeps_tables_sparse(entry, expected):
     if entry.name == "rllib" and not importlib.util.find_spec("ray"):
         pytest.skip("needs ray[rllib]")
+    if entry.name.startswith("jax") and not importlib.util.find_spec("jax"):
+        pytest.skip("needs jax")
     cases = [
-        (workload(model, even=entry.name == "rllib"), setup)
-        # To the library's compiler the language models are plain dense graphs, and slow to build.
-        for model in (["resnet", "recommender"] if entry.name.endswith("jit") else SMALL)
+        (workload(model, even=entry.name in ("rllib", "jax")), setup)
+        for model in MODELS.get(entry.name.rpartition("+")[2], SMALL)
         for setup in entry.setups[: None if model == "recommender" else 1]
     ]
     for (own, _), (weights, averages, ops) in zip(cases, apart(train_all, entry.target, cases)):
-        check(own, weights, averages, expected)
-        if own.tables() and not entry.ours:
+        check(own, weights, averages, expected(own, entry.ours or "sync" in entry.name))
+        if own.tables() and not entry.ours and entry.name != "jax":
             assert ("ResourceSparseApplyAdagrad", None) in ops
             # Only the first values may be as large as a table.
             assert {op for op, rows in ops if rows == TABLE_ROWS} <= {"Const", "Fill"}
@@ -143,7 +155,7 @@ def test_so_does_every_runner_of_two_workers(entry, model, setup, expected):
         remote.wait()
         remote.call("train", STEPS)
         for weights, averages in zip(remote.call("weights"), remote.call("averages")):
-            check(own, weights, averages, expected)
+            check(own, weights, averages, expected(own, entry.ours))
 
 
 @pytest.mark.parametrize("model", ["transformer", "lstm"])

@@ -6,7 +6,7 @@ import pytest
 
 from multigpu_tf.benchmark._lineup import Entry, our_entries, peer_entries, table_modes
 from multigpu_tf.benchmark._processes import Failed, Skipped
-from multigpu_tf.benchmark._race import Race, verdict
+from multigpu_tf.benchmark._race import Race, standing, verdict
 from multigpu_tf.benchmark._workloads import Workload
 
 WORKLOAD = Workload("policy", 8, batch_size=100, steps=10)
@@ -29,6 +29,8 @@ class Scripted:
         assert not self.closed
         if method == "losses":
             return [self.losses]
+        if method != "timed":
+            return [None]
         is_cold = all(name != self.name for name, _ in self.turns)
         self.turns.append((self.name, epochs))
         seconds = epochs * WORKLOAD.rows / self.rate * (100 if is_cold else 1)
@@ -55,9 +57,10 @@ def race(monkeypatch):
     assert all(remote.closed for remote in remotes)
 
 
-def test_runners_take_turns_of_equal_time_in_rotating_order(race):
+def test_runners_take_turns_of_equal_time_in_changing_order(race):
     _, turns = race(a=[{"rate": 5000}], b=[{"rate": 1000}], c=[{"rate": 10}])
-    assert "".join(name for name, _ in turns[-9:]) == "abcbcacab"
+    rounds = ["".join(name for name, _ in turns[-9:][at : at + 3]) for at in (0, 3, 6)]
+    assert all(sorted(each) == list("abc") for each in rounds) and len(set(rounds)) > 1
     assert set(turns[-9:]) == {("a", 10), ("b", 2), ("c", 1)}
 
 
@@ -107,6 +110,16 @@ def test_the_verdict_is_the_median_ratio_of_each_sides_best():
     assert verdict(runners[:2] + runners[4:]) is None
 
 
+def test_the_standing_is_the_defaults_and_not_our_bests():
+    speeds = {"default": 6, "resident+jit": 8, "mirrored": 2, "rllib": 3, "jax": 12, "unported": 99}
+    found = standing([finished(name, False, [speed] * 3) for name, speed in speeds.items()])
+    assert {title: (each["rival"], each["ratio"]) for title, each in found.items()} == {
+        "own best": ("resident+jit", 0.75),
+        "TensorFlow": ("rllib", 2),
+        "JAX": ("jax", 0.5),
+    }
+
+
 def test_flags_reach_the_runners():
     def setups(entries):
         return {entry.name: list(entry.setups) for entry in entries}
@@ -121,7 +134,8 @@ def test_flags_reach_the_runners():
     }
     assert setups(peer_entries(False, 1, tuned=False)) == {"feed_dict": [{"threads": (0, 0)}]}
     peers = setups(peer_entries(True, 1, tuned=True))
-    assert list(peers) == ["feed_dict", "mirrored", "mirrored+xla", "rllib"]
+    assert list(peers) == ["feed_dict", "mirrored", "mirrored+xla", "mirrored+loop", "rllib", "jax"]
+    del peers["jax"]
     assert all(setup["xla"] for setup in peers["mirrored+xla"])
     assert all(len({setup["threads"] for setup in own}) == 3 for own in peers.values())
 

@@ -29,6 +29,8 @@ def entries(workers):
 def started(entry, workload, towers, workers=1):
     if entry.name == "rllib" and not importlib.util.find_spec("ray"):
         pytest.skip("needs ray[rllib]")
+    if entry.name == "jax" and not importlib.util.find_spec("jax"):
+        pytest.skip("needs jax")
     race = Race(workload, towers, workers, rounds=1, seconds=1, timeout=200)
     with contextlib.closing(race.start(entry.target, entry.setups[0])) as remote:
         yield remote
@@ -65,7 +67,8 @@ EVERYONE = [
 
 
 def check_training(entry, workload, workers):
-    with started(entry, workload, 2 // workers, workers) as remote:
+    towers = 1 if entry.name.endswith("+loop") else 2 // workers
+    with started(entry, workload, towers, workers) as remote:
         remote.wait()
         remote.call("train", 2)
         remote.call("timed", 1)
@@ -78,7 +81,7 @@ def check_training(entry, workload, workers):
 
 @pytest.mark.parametrize(("entry", "workers"), EVERYONE)
 def test_every_runner_ends_at_one_devices_weights(entry, workers):
-    batch_size = 6 if entry.name == "rllib" else 7
+    batch_size = 6 if entry.name in ("rllib", "jax") else 7
     check_training(entry, Workload("policy", 8, batch_size, steps=1), workers)
 
 
@@ -95,7 +98,8 @@ def test_an_epoch_takes_as_many_steps_as_the_rate_assumes(entry, workers):
     [(1, 1, "two or more CPU devices"), (1, 3, "128 into 3"), (2, 2, "one CPU device")],
 )
 def test_a_peer_says_why_it_cannot_run_a_row(workers, towers, reason):
-    with started(entries(workers)[-1], Workload.named("policy"), towers, workers) as remote:
+    peer = [each for each in entries(workers) if not each.name.startswith("jax")][-1]
+    with started(peer, Workload.named("policy"), towers, workers) as remote:
         with pytest.raises(Skipped, match=reason):
             remote.wait()
 

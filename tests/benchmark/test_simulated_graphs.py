@@ -31,7 +31,10 @@ def traced(fetch, feed_dict, input_ops=(), variables=()):
     with v1.Session(config=config) as sess:
         sess.run(v1.global_variables_initializer())
         sess.run(fetch, feed_dict, options, metadata)
-    unrolled = Unrolled(metadata.partition_graphs, runs.read(metadata), input_ops, variables)
+    functions = sess.graph.as_graph_def().library.function
+    unrolled = Unrolled(
+        metadata.partition_graphs, runs.read(metadata), input_ops, variables, functions
+    )
     return Step(unrolled.work, ["CPU:0", "CPU:1"], 1, 1, sorted(unrolled.opaque))
 
 
@@ -126,11 +129,21 @@ def test_flops(op, attributes, inputs, output, multiplies):
     assert costs.flops(op, attributes, floats(*inputs), floats(output)) == 2 * multiplies
 
 
+def test_a_pad_of_no_width_is_free():
+    assert costs.is_free("PadV2", floats((5,), ()), floats((5,)))
+    assert not costs.is_free("PadV2", floats((5,), ()), floats((6,)))
+
+
 def test_bytes_count_what_is_touched():
     handle = Value((), "resource")
     assert costs.memory_bytes("AddN", floats((5,), (5,)), floats((5,))) == 60
     assert costs.memory_bytes("GatherV2", floats((1000, 5), (1,)), floats((1, 5))) == 40
     assert costs.memory_bytes("ResourceApplyAdam", [handle] * 3 + floats((5,)), []) == 7 * 20
+    images = floats((5,))
+    assert [costs.memory_bytes("FusedBatchNormV3", images, images, t) for t in (True, False)] == [
+        60,
+        40,
+    ]
 
 
 @pytest.mark.parametrize("model", SMALL)
@@ -138,6 +151,31 @@ def test_two_small_batches_give_a_large_ones_flops(model):
     workload = Small(model, 8, 1, 1)
     step = apart(capture.step, workload, 1, 1, 100, 2, "auto")
     assert flops(step) == 100 * workload.flops_per_example()
+
+
+def test_the_baseline_is_the_model_alone():
+    workload = Small("resnet", 8, 1, 1)
+    original = apart(capture.original, workload, 1, 100, 2)
+    trainers = apart(capture.step, workload, 1, 1, 100, 2, "auto")
+    assert flops(original) == 100 * workload.flops_per_example()
+    # A Trainer adds its check for non-finite values.
+    assert 0.9 * traffic(trainers) < traffic(original) < traffic(trainers)
+
+
+def traffic(step):
+    return sum(work.size for work in step.work if isinstance(work, Kernel))
+
+
+@pytest.mark.parametrize("has_product", [False, True])
+def test_a_compiled_call_is_counted_unless_it_hides_a_product(x, has_product):
+    @tf.function(jit_compile=True)
+    def call(x):
+        return tf.reduce_sum(x @ x if has_product else tf.sin(x) * x, 0)
+
+    step = traced(call(-x), {x: np.eye(10)})
+    kernel = min((work for work in step.work if isinstance(work, Kernel)), key=lambda k: k.size)
+    assert (kernel.size, kernel.launches) == (440, 1 if has_product else 2)
+    assert bool(step.opaque) == has_product
 
 
 def test_a_loop_in_a_trainers_own_loop_is_counted_trip_by_trip():

@@ -104,6 +104,7 @@ def run(note, directory, feed="auto", number=None, during=None, earlier="default
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     if earlier != "default":
         signal.signal(number, handler if earlier == "handler" else signal.SIG_IGN)
     try:

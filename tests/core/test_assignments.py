@@ -8,6 +8,7 @@ import pytest
 
 import multigpu_tf as mg
 from tests.core.ways import no_warning, train
+from tests.partition.oracle import control_flow
 from tests.support import (
     assert_same_weights,
     batches,
@@ -120,3 +121,21 @@ def test_an_assignment_that_nothing_runs_warns_beside_init_from_checkpoint(tmp_p
     with pytest.warns(UserWarning, match="forgotten") as caught:
         mg.Towers(tower, column([1, 2]), devices(2))
     assert not any("loaded" in str(each.message) for each in caught)
+
+
+@pytest.mark.parametrize("towers", [1, 2])
+def test_the_loop_runs_a_branch_that_the_loss_only_waits_for(towers):
+    steps = v1.Variable(0.0, trainable=False, use_resource=True)
+
+    def tower(batch):
+        loss = v1.reduce_mean(v1.square(v1.get_variable("w", initializer=1.0) * batch["x"]))
+        with control_flow(2):
+            counted = v1.cond(loss > 0, lambda: v1.group(steps.assign_add(1.0)), v1.no_op)
+        with v1.control_dependencies([counted]):
+            return v1.identity(loss)
+
+    data = {"x": np.ones(12, np.float32)}
+    trainer = mg.Trainer(tower, sgd(0.1), data, 4, devices(towers))
+    with session(towers) as sess:
+        assert trainer.fit(sess, data, 2).path.startswith("the loop")
+        assert sess.run(steps) == 6

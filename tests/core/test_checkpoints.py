@@ -140,7 +140,7 @@ def test_a_resume_that_cannot_work_says_why_and_touches_nothing(tmp_path):
     refused("row count was 31, and this call's is 30", data=table(30))
     refused("batch_size was 4, and this call's is 5", batch_size=5)
     refused("seed was 3", seed=4)
-    state.write_text(state.read_text().replace('"version": 2', '"version": 99'))
+    state.write_text(state.read_text().replace('"version": 3', '"version": 99'))
     refused("format version 99")
     state.write_text("")
     refused("model.ckpt-3 is damaged")

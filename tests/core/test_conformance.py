@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import multigpu_tf as mg
-from multigpu_tf._graph import xla
+from multigpu_tf._compile.passes import xla
 from tests.support import (
     GPUS,
     IS_V1,
@@ -146,6 +146,7 @@ MODELS = {
     "second_order": (second_order, second_order),
     "normalized": (lambda s: normalized(s, mg.batch_mean), normalized),
     "penalized": (lambda s: penalized(s, mg.batch_mean), penalized),
+    "rows meet": (normalized, normalized),
     "regularized": (regularized, regularized),
     "recurrent": (recurrent, recurrent),
     "unrolled": (unrolled, unrolled),
@@ -195,6 +196,8 @@ PATHS = {
     "loop on staged runs": (7, 2, {"feed": "staged"}),
     "loop": (7, 3, {}),
     "loop with an empty tower": (2, 3, {"feed": "resident"}),
+    "loop on one tower": (7, 1, {}),
+    "loop, per tower": (7, 3, {"whole_batch": False}),
     "compiled single steps": (7, 2, {"single": True, "jit": True}),
     "compiled loop on one tower": (7, 1, {"jit": True}),
     "compiled loop": (7, 3, {"jit": True}),
@@ -209,10 +212,13 @@ def test_every_model_on_every_path(monkeypatch, name, path):
     batch_size, towers, options = PATHS[path]
     if IS_V1 and "jit" in options:
         pytest.skip("jit needs TensorFlow 2")
+    if name == "rows meet" and "whole_batch" in options:
+        pytest.skip("a tower sees only its own rows")
     monkeypatch.setattr(xla, "_LAUNCH_COST", 10)  # these models are too small to be worth it
     form = check(name, 23, batch_size, towers, **options).split("; ")[1]
     if "jit" not in options:
-        assert form == "not compiled"
+        reason = ", as the run is too short so far to repay another form"
+        assert form in ("not compiled", "not compiled" + reason * (not IS_V1))
     elif towers == 1 and name not in NOT_ONE_CALL:
         assert form == "compiled as one call"
     else:

@@ -1,10 +1,13 @@
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
 import multigpu_tf as mg
-from multigpu_tf._graph import compat
+from multigpu_tf._tf import compat
+from multigpu_tf._tf import threads as op_threads
 from tests.support import GPUS, column, linear, mlp, scalar, session, sgd, table, v1, weight
 
 pytestmark = pytest.mark.usefixtures("graph")
@@ -109,3 +112,39 @@ def test_bad_weights_change_nothing(bad):
         with pytest.raises(ValueError, match=next(iter(bad))):
             mg.set_weights(sess, {"a": 5.0, **bad})
         assert sess.run(a) == 1
+
+
+@pytest.mark.parametrize(
+    "rows, table_rows, threads", [(8, 10, 1), (10**6, 10, 0), (8, 10**6, 0)], ids=str
+)
+@pytest.mark.parametrize("face", ["Trainer", "Towers"])
+def test_only_a_graph_of_small_ops_gets_one_thread_an_op(
+    monkeypatch, face, rows, table_rows, threads
+):
+    def tower(batch):
+        table = v1.get_variable("table", [table_rows, 4])
+        return v1.reduce_mean(v1.gather(table, batch["id"]) @ v1.get_variable("w", [4, 4]))
+
+    monkeypatch.setattr(op_threads, "usable_cores", lambda: range(8))
+    example = {"id": np.zeros(1, np.int32)}
+    assert not mg.session_config(["/cpu:0"]).intra_op_parallelism_threads
+    if face == "Trainer":
+        mg.Trainer(tower, sgd(), example, rows, ["/cpu:0"])
+    else:
+        mg.Towers(tower, mg.StagedFeed(example, rows, ["/cpu:0"]))
+    assert mg.session_config(["/cpu:0"]).intra_op_parallelism_threads == threads
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
+def test_one_thread_an_op_does_not_bind_a_later_session():
+    program = """
+import os, tensorflow as tf, multigpu_tf as mg
+v1 = tf.compat.v1
+first = v1.Session(config=mg.session_config(["/cpu:0"], threads=1))
+before = len(os.listdir("/proc/self/task"))
+second = v1.Session(config=v1.ConfigProto(intra_op_parallelism_threads=40))
+print(len(os.listdir("/proc/self/task")) - before, "TF_OVERRIDE_GLOBAL_THREADPOOL" in os.environ)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=120)
+    new_threads, is_still_set = printed.split()[-2:]
+    assert int(new_threads) >= 40 and is_still_set == "False"

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import multigpu_tf as mg
-from multigpu_tf._devices import names as device_names
-from multigpu_tf._feeds.pools import PoolChooser
+from multigpu_tf._data.pools import PoolChooser
+from multigpu_tf._tf import devices as device_names
 from tests.support import IS_V1, batches, column, devices, linear, session, sgd, v1
 
 pytestmark = pytest.mark.usefixtures("graph")
@@ -331,7 +331,7 @@ def test_memory_is_bounded_for_streams_and_memory_maps(tmp_path):
 @pytest.mark.parametrize("faster", [0, 1])
 def test_the_faster_thread_pool_is_kept(faster, monkeypatch):
     clock, used = [0.0], []
-    monkeypatch.setattr("multigpu_tf._feeds.pools.time.perf_counter", lambda: clock[0])
+    monkeypatch.setattr("multigpu_tf._data.pools.time.perf_counter", lambda: clock[0])
 
     def prepare(pool):
         def call(values):

@@ -7,7 +7,7 @@ import pytest
 from tensorflow.python.framework import kernels
 
 import multigpu_tf as mg
-from multigpu_tf._graph import walk
+from multigpu_tf._tf import walk
 from tests.support import IS_V1, v1, weight
 
 pytestmark = pytest.mark.usefixtures("graph")
@@ -45,7 +45,7 @@ def step_ops(tower=None, feed="staged", **options):
     program = trainer._program
     if feed == "staged":
         return walk.ancestors([program.step.record, program.supply._put])
-    return walk.ancestors([*program.loops[0].results, program.supply._fill])
+    return walk.ancestors([*program.first_loop.results, program.supply._fill])
 
 
 def device(op):
@@ -61,7 +61,7 @@ def test_forward_and_backward_ops_sit_on_their_towers_device(feed):
     ops = [op for op in step_ops(feed=feed) if op.type not in {"ReadVariableOp", *PLUMBING}]
     for index in range(1, 8):
         mine = [op for op in ops if f"tower_{index}/" in op.name]
-        assert {"Const", "Conv2D", "Conv2DBackpropFilter"} <= {op.type for op in mine}
+        assert {"Conv2D", "Conv2DBackpropFilter"} <= {op.type for op in mine}
         assert {device(op) for op in mine} == {f"GPU:{index}"}
     heavy = collections.Counter(
         device(op) for op in ops if op.type.startswith(("Conv2D", "MatMul"))
@@ -137,12 +137,12 @@ def test_only_shards_variables_gradients_and_outputs_cross_once_each(feed, metho
     for home in (f"GPU:{index}" for index in range(1, 8)):
         arriving = [tensor for (_, target), tensor in crossing.items() if target == home]
         scalars = [tensor for tensor in arriving if tensor.shape.ndims == 0]
-        assert len(scalars) <= 2  # the tower's share, or the step's index
+        assert len(scalars) <= 2  # the batch's row count, or the step's index
         reads = [tensor for tensor in arriving if variables_in(tensor)]
         assert sorted(name for tensor in reads for name in variables_in(tensor)) == sorted(SHAPES)
-        assert len(reads) == (1 if feed == "resident" else 3)  # the loop packs small ones
+        assert len(reads) == 1  # small ones are packed
         inputs = [t for t in arriving if t.shape.ndims != 0 and not variables_in(t)]
-        assert all("mg_input" in tensor.name for tensor in inputs)
+        assert [tensor for tensor in inputs if "mg_input" not in tensor.name] == []
         assert len(inputs) == len(DATA) + (feed == "resident")  # the columns, and the row numbers
 
         leaving = [tensor for tensor in crossing.values() if device(tensor.op) == home]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import multigpu_tf as mg
-from multigpu_tf._variables import packing
+from multigpu_tf._reduce import packing
 from tests.support import scalar, v1, weight
 
 pytestmark = pytest.mark.usefixtures("graph")
@@ -76,7 +76,7 @@ def test_half_precision_does_not_overflow(method, weights):
 @pytest.mark.parametrize("method", METHODS)
 def test_sparse_gradients_stay_sparse(method):
     result = average([sparse({1: 2, 3: 4}), sparse({3: 6})], method=method)
-    assert dict(zip(result.indices, result.values)) == {1: 1, 3: 5}
+    assert np.bincount(result.indices, result.values).tolist() == [0, 1, 0, 5]
 
 
 def test_sparse_and_dense_add_up():

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import multigpu_tf as mg
-from multigpu_tf._graph import frames, walk
+from multigpu_tf._tf import frames, walk
 from tests.core.test_conformance import embedding
 from tests.support import IS_V1, devices, mlp, session, sgd, table, v1, weight
 

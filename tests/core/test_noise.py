@@ -1,4 +1,4 @@
-"""At a fixed tower count, a seed decides the noise, whichever way the steps run."""
+"""A seed decides the noise, whichever way the steps run."""
 
 import numpy as np
 import pytest
@@ -16,8 +16,6 @@ from tests.support import (
     v1,
     weight,
 )
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*draw the same")
 
 DATA = table(14)  # in batches of 4, so the last one is short
 SEEDS = {"graph": (3, None), "op": (None, 5), "both": (3, 5)}
@@ -122,8 +120,8 @@ def test_another_seed_gives_other_noise(one, other):
 @pytest.mark.parametrize("seeds", ["graph", "op"])
 def test_no_mask_repeats_between_towers_steps_or_calls(graph, seeds):
     def tower(shard):
-        # A row's gradient is its tower's mask, so the table ends up holding every mask.
-        mask = dropout(v1.ones([64], v1.float64), seed)
+        # A row's gradient is its mask, so the table ends up holding every mask.
+        mask = dropout(v1.ones([v1.size(shard["row"]), 64], v1.float64), seed)
         masks = v1.get_variable("masks", [12, 64], v1.float64, v1.zeros_initializer())
         return mg.Sum(v1.gather(masks, shard["row"]) * mask)
 
@@ -145,3 +143,29 @@ def test_dropout_goes_on_after_a_resume(tmp_path, seeds, feed):
     resumed, history = run(*program, checkpoint_dir=tmp_path, resume=True)
     assert history.steps == 3
     assert_same_weights(resumed, run(*program)[0])
+
+
+@pytest.mark.parametrize("noise", [dropout, in_while_loop, in_function])
+def test_per_tower_noise_is_the_same_on_both_feeds(noise):
+    ways = [{"feed": feed, "whole_batch": False} for feed in ("staged", "resident")]
+    staged, resident = (run(model(noise, 5), None, way)[0] for way in ways)
+    assert_same_weights(staged, resident)
+
+
+def test_a_seeded_sample_that_the_loss_does_not_use_is_new_in_each_batch(graph):
+    def tower(shard):
+        sample = v1.random.normal(v1.shape(shard["y"]), seed=1)
+        return {"loss": model(quiet)(shard), "sample": sample}
+
+    data = table(4)
+    trainer = mg.Trainer(tower, sgd(), data, 2, devices(2))
+    with session(2) as sess:
+        samples = [trainer.predict(sess, data)["sample"] for _ in range(2)]
+    assert len(np.unique(samples)) == 8
+
+
+def test_sessions_that_take_turns_each_go_on_with_their_noise(graph):
+    trainer = mg.Trainer(model(dropout, 5), sgd(0.0), DATA, 14, devices(2))
+    with session(2) as first, session(2) as second:
+        losses = [trainer.fit(each, DATA, shuffle=False)["loss"][0] for each in [first, second] * 3]
+    assert losses[::2] == losses[1::2] and len(set(losses)) == 3

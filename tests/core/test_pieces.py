@@ -5,15 +5,19 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from multigpu_tf._graph import compat, copying, noise, roles, walk
-from multigpu_tf._merging import rules
-from multigpu_tf._merging.peers import Peers, peers_of, require_equal
-from multigpu_tf._merging.tally import Tally
-from multigpu_tf._run.pace import Pace
-from multigpu_tf._step import clipping, guard, records, scaling
-from multigpu_tf._step.accumulate import Accumulator
-from multigpu_tf._variables.slices import Partial
-from tests.support import scalar, session, v1
+from multigpu_tf._compile.choose.forms import PLAIN
+from multigpu_tf._compile.passes import copying
+from multigpu_tf._reduce import merging
+from multigpu_tf._reduce.peers import Peers, peers_of, require_equal
+from multigpu_tf._reduce.placement import Variables
+from multigpu_tf._reduce.slices import Partial
+from multigpu_tf._reduce.tally import Tally
+from multigpu_tf._tf import compat, roles, walk
+from multigpu_tf._train.run.tuner import Tuner
+from multigpu_tf._train.step import clipping, guard, noise, records, scaling
+from multigpu_tf._train.step.accumulate import Accumulator
+from multigpu_tf._train.step.undo import UndoLog
+from tests.support import devices, scalar, session, v1
 
 pytestmark = pytest.mark.usefixtures("graph")
 
@@ -87,8 +91,9 @@ def test_keyed_noise_depends_on_its_seed_and_the_batch_number_alone():
     number = v1.placeholder(v1.int32, [])
     draws = [v1.random.uniform([8], seed=seed) * 1 for seed in (1, 1, 2)]
     shuffled = v1.random.shuffle(v1.range(8), seed=1)
-    ops = walk.ancestors([*draws, shuffled, v1.random.uniform([])])
-    assert noise.key_by_batch(noise.seeded(ops), ops, number) == [shuffled.op]
+    record = v1.group(draws, shuffled, v1.random.uniform([]))
+    own = walk.ancestors([record]) - {shuffled.op}
+    assert noise.key_the_rest(record, own, number, Variables(devices(1))) == [shuffled.op]
     with session(1) as sess:
         first, later, again = (np.array(sess.run(draws, {number: n})) for n in (0, 1, 0))
     assert (first == again).all() and (first != later).all()
@@ -113,13 +118,14 @@ def test_a_stage_runs_only_behind_its_fork_and_its_variables_initialize_freely()
 @pytest.mark.parametrize("use_resource", [True, False])
 def test_an_assignment_that_the_loss_needs_is_undone(use_resource):
     count = v1.Variable(1.0, use_resource=use_resource)
-    with walk.recording_ops() as ops:
+    undo = UndoLog([count.op], None, "/cpu:0")
+    with v1.control_dependencies(undo.opened):
         loss = count.assign_add(1.0) * 1
-    writes = guard.ModelWrites(ops, v1.no_op(), [loss])
-    with v1.control_dependencies([loss]):
-        undo = writes.undo()
     with session(1) as sess:
-        assert sess.run([loss, undo])[0] == 2 and sess.run(count) == 1
+        sess.run(undo.start)
+        assert [sess.run(loss), sess.run(loss)] == [2, 3]
+        sess.run(undo.roll_back)
+        assert sess.run(count) == 2
 
 
 def test_accumulation_weighs_its_batches_and_starts_again():
@@ -129,7 +135,7 @@ def test_accumulation_weighs_its_batches_and_starts_again():
     with accumulator.closing():
         (mean,) = accumulator.means(totals)[0].gradients
         record = records.pack([mean, loss, loss])
-    record, _ = accumulator.finish(record, None)
+    record, _ = accumulator.finish(record, None, [])
     with session(1) as sess:
         sess.run(accumulator.clear)
         found = [
@@ -164,11 +170,11 @@ def test_clipping_takes_one_norm_over_dense_and_sparse_gradients(limit, factor):
 @pytest.mark.parametrize(
     "rule, expected",
     [
-        (rules.SUM, [5, 8]),
-        (rules.MIN, [1, 3]),
-        (rules.MAX, [4, 5]),
-        (rules.FIRST, [1, 5]),
-        (rules.ROWS, [1, 5, 4, 3]),
+        (merging.SUM, [5, 8]),
+        (merging.MIN, [1, 3]),
+        (merging.MAX, [4, 5]),
+        (merging.FIRST, [1, 5]),
+        (merging.ROWS, [1, 5, 4, 3]),
     ],
 )
 def test_a_rule_joins_alike_in_the_graph_and_on_the_host(rule, expected):
@@ -179,7 +185,7 @@ def test_a_rule_joins_alike_in_the_graph_and_on_the_host(rule, expected):
 
 
 def test_tallies_of_ranks_merge_as_their_batches_would():
-    kinds = {"mean": rules.MEAN, "top": rules.MAX, "unseen": rules.SUM}
+    kinds = {"mean": merging.MEAN, "top": merging.MAX, "unseen": merging.SUM}
     tallies = [Tally(kinds), Tally(kinds)]
     for tally, values, weights in zip(tallies, [[1, np.nan], [5]], [[3, 0], [1]]):
         tally.add("mean", np.array(values), np.array(weights))
@@ -199,11 +205,12 @@ def test_peers_alone_and_in_disagreement():
 
 
 def test_the_pace_aims_at_half_a_second_and_halves_at_most():
-    pace, found = (
-        Pace(SimpleNamespace(peers=Peers(), loops=[SimpleNamespace(capacity=100)], steps=[0])),
-        [],
+    loop = SimpleNamespace(capacity=100)
+    program = SimpleNamespace(
+        peers=Peers(), first_loop=loop, jit=False, first_form=PLAIN, graph=v1.Graph()
     )
+    pace, found = Tuner(program), []
     for seconds in (0.1, 100, 1e-9):
-        pace.note(pace.now().updates, seconds)
-        found.append(pace.now().updates)
+        pace.note(pace.updates(), seconds)
+        found.append(pace.updates())
     assert found == [40, 20, 100]

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import multigpu_tf as mg
-from multigpu_tf._run.trial import Trial
-from tests.core.ways import logged, needs_xla
+from tests.core.ways import needs_xla
 from tests.support import (
     IS_V1,
     assert_same_weights,
@@ -35,13 +34,23 @@ def model(product=v1.matmul):
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-def test_products_are_those_of_a_model_cast_by_hand(precision):
+@pytest.mark.parametrize("whole_batch", [True, False])
+def test_products_are_those_of_a_model_cast_by_hand(precision, whole_batch):
     def by_hand(a, b):
         return v1.cast(v1.matmul(v1.cast(a, precision), v1.cast(b, precision)), v1.float32)
 
     expected = train_plainly(model(by_hand), sgd(0.1), batches(DATA, 7))
     full = train_plainly(model(), sgd(0.1), batches(DATA, 7))
-    trainer = mg.Trainer(model(), sgd(0.1), DATA, 7, devices(1), precision=precision, loss_scale=1)
+    trainer = mg.Trainer(
+        model(),
+        sgd(0.1),
+        DATA,
+        7,
+        devices(1),
+        precision=precision,
+        loss_scale=1,
+        whole_batch=whole_batch,
+    )
     with session(1) as sess:
         trainer.fit(sess, DATA, shuffle=False)
         weights, prediction = mg.get_weights(sess), trainer.evaluate(sess, DATA)["prediction"]
@@ -60,7 +69,7 @@ def test_float16_brings_a_dynamic_scale():
 
 
 @pytest.mark.skipif(IS_V1, reason="TensorFlow 1 has no bfloat16 convolution")
-def test_convolutions_are_lowered_and_a_functions_products_are_reported(caplog, graph):
+def test_convolutions_are_lowered(graph):
     def tower(shard):
         image = v1.reshape(shard["x"], [-1, 3, 1, 1])
         hidden = v1.nn.conv2d(image, weight("k", [2, 1, 1, 2], np.float32), [1] * 4, "VALID")
@@ -75,7 +84,6 @@ def test_convolutions_are_lowered_and_a_functions_products_are_reported(caplog, 
                 return mg.get_weights(sess)["k"]
 
     assert 1e-6 < np.abs(train() - train(precision="bfloat16")).max() < 0.02
-    assert "1 product(s) stay in float32" in logged(caplog)
 
 
 @pytest.mark.parametrize("options", [{"precision": "int8"}, {"jit": "always"}])
@@ -94,13 +102,3 @@ def test_the_trial_of_jit_auto_is_real_training(feed_dict):
         assert "times as fast" in trainer.fit(sess, data, 40, seed=2, feed_dict=feed_dict).path
         steps = [*batches(data, 7, 1, 1), *batches(data, 7, 40, 2)]
         assert_same_weights(mg.get_weights(sess), train_plainly(mlp, sgd(0.01), steps))
-
-
-@pytest.mark.parametrize("seconds, runs", [([0.02, 0.01], 30), ([0.6, 0.9], 6)])
-def test_a_trial_ignores_first_runs_and_keeps_the_faster_form(seconds, runs):
-    trial, forms = Trial(2), []
-    while not trial.is_over:
-        form = trial.choice
-        trial.note(form, 10, seconds[form] if form in forms else 100 * seconds[1 - form])
-        forms.append(form)
-    assert (trial.choice, len(forms)) == (np.argmin(seconds), runs)

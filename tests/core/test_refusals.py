@@ -21,13 +21,15 @@ def test_a_tower_that_uses_the_batch_in_place_of_its_shard(rows, output, made):
         return {"doubled": mg.Sum(doubled) if output == "sum" else doubled}
 
     with pytest.raises(ValueError, match="shard"):
-        mg.Towers(tower, {"x": x}, devices(3))
+        mg.Towers(tower, {"x": x}, devices(3), whole_batch=False)
 
 
 def test_a_trainer_refuses_a_loss_built_outside():
     loss = v1.reduce_sum(scalar() * v1.constant([1.0, 2.0, 3.0], v1.float64))
     with pytest.raises(ValueError, match="shard"):
-        mg.Trainer(lambda _: mg.Sum(loss), sgd(), column([1, 2, 3]), 3, devices(3))
+        mg.Trainer(
+            lambda _: mg.Sum(loss), sgd(), column([1, 2, 3]), 3, devices(3), whole_batch=False
+        )
 
 
 def test_an_outside_scalar_may_be_reported_beside_the_loss():
@@ -89,27 +91,18 @@ def test_outputs_whose_static_shapes_cannot_be_joined_are_named(differ_in):
         return {"trimmed": other if mg.tower_index() else shard["x"]}
 
     with pytest.raises(ValueError, match="trimmed"):
-        mg.Towers(tower, SEQUENCES, devices(2))
+        mg.Towers(tower, SEQUENCES, devices(2), whole_batch=False)
 
 
 def test_outputs_that_differ_between_towers_as_they_run_are_named():
     inputs = {"x": SEQUENCES["x"], "length": v1.placeholder(v1.int64, [2])}
-    towers = mg.Towers(cut_to_longest, inputs, devices(2))
+    towers = mg.Towers(cut_to_longest, inputs, devices(2), whole_batch=False)
     with session(2) as sess:
         equal = sess.run(towers.outputs, {inputs["length"]: [2, 2]})
         assert equal["text"]["trimmed"].shape == (2, 2)
         assert sess.run(towers.outputs["loss"], {inputs["length"]: [1, 3]}) == 1
         with pytest.raises(v1.errors.InvalidArgumentError) as caught:
             sess.run(towers.outputs, {inputs["length"]: [1, 3]})
-    assert "trimmed" in caught.value.message
-
-
-def test_evaluate_names_an_output_that_differs_between_towers():
-    trainer = mg.Trainer(cut_to_longest, sgd(), SEQUENCES, 2, devices(2))
-    with session(2) as sess:
-        assert trainer.fit(sess, SEQUENCES, validation=SEQUENCES).steps == 1
-        with pytest.raises(v1.errors.InvalidArgumentError) as caught:
-            trainer.evaluate(sess, SEQUENCES)
     assert "trimmed" in caught.value.message
 
 

@@ -172,13 +172,13 @@ def test_a_run_that_failed_frees_its_folder(tmp_path):
         pytest.param({**DATA, "y": -DATA["y"]}, id="one column"),
     ],
 )
-def test_a_resume_on_other_data_warns(tmp_path, other):
+def test_a_resume_on_other_data_is_refused(tmp_path, other):
     run(tmp_path, max_steps=5)
-    with pytest.warns(UserWarning, match="data"):
-        assert run(tmp_path, other)[1].steps == 11
+    with pytest.raises(ValueError, match="other rows"):
+        run(tmp_path, other)
 
 
-def test_a_resume_on_the_same_rows_in_another_form_does_not_warn(tmp_path):
+def test_a_resume_on_the_same_rows_in_another_form_goes_on(tmp_path):
     run(tmp_path, max_steps=5)
     same = {name: DATA[name].tolist() for name in reversed(list(DATA))}
     same.update(x=np.asfortranarray(DATA["x"]), unused=np.arange(31))
@@ -197,7 +197,7 @@ def test_a_resume_compares_text_by_its_value(tmp_path, graph):
         trainer.fit(sess, first, max_steps=1, **options)
     with session(2) as sess, no_warning():
         trainer.fit(sess, words("a"), max_steps=2, **options)
-    with session(2) as sess, pytest.warns(UserWarning, match="data"):
+    with session(2) as sess, pytest.raises(ValueError, match="other rows"):
         trainer.fit(sess, words("b"), **options)
 
 

@@ -9,10 +9,10 @@ from tests.core import stoppable
 from tests.core.stoppable import BATCH, EPOCHS, ROWS, SEED, STEPS, STEPS_AN_EPOCH, saved_step
 from tests.support import assert_same_weights, batches, mlp, table, train_plainly, v1
 
-SIGNALS = [signal.SIGTERM, signal.SIGINT]
+SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGHUP]
 USUAL_END = {signal.SIGTERM: "SIGTERM", signal.SIGINT: "KeyboardInterrupt"}
 
-both_signals = pytest.mark.parametrize("number", SIGNALS, ids=["SIGTERM", "SIGINT"])
+both_signals = pytest.mark.parametrize("number", SIGNALS[:2], ids=["SIGTERM", "SIGINT"])
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +68,11 @@ def test_the_users_handler_runs_after_the_save_and_training_goes_on(
     assert (facts["end"], facts["started"]) == ("finished", STEPS)
     assert facts["saved_before_handler"] in range(least, STEPS)
     assert_same_weights(stored_weights(tmp_path), after_steps(STEPS, during))
+
+
+def test_a_closed_terminal_saves_too(in_process, tmp_path):
+    facts = in_process(tmp_path, number=signal.SIGHUP, during="step")
+    assert facts["end"] == "SIGHUP" and saved_step(tmp_path) == facts["started"] < STEPS
 
 
 def test_an_ignored_signal_stays_ignored(in_process, tmp_path):

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import multigpu_tf as mg
-from multigpu_tf._graph import walk
-from multigpu_tf._run.timeline import transfers
-from multigpu_tf._variables import balance
+from multigpu_tf._reduce import balance
+from multigpu_tf._tf import walk
+from multigpu_tf._train.run.timeline import transfers
 from tests.support import GPUS, assert_same_weights, batches, train_plainly, v1
 
 pytestmark = pytest.mark.usefixtures("graph")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import multigpu_tf as mg
-from multigpu_tf._feeds import blocks
+from multigpu_tf._data import blocks
 from tests.core.ways import needs_xla
 from tests.support import (
     assert_same_weights,

@@ -5,6 +5,7 @@ import pytest
 
 import multigpu_tf as mg
 from tests.support import (
+    GPUS,
     assert_same_weights,
     batches,
     column,
@@ -54,7 +55,9 @@ def network(norm):
     return tower
 
 
-@pytest.mark.parametrize("options", [{"feed": "staged"}, {"feed": "resident"}, {"jit": True}])
+@pytest.mark.parametrize(
+    "options", [{"feed": "staged"}, {"feed": "resident"}, {"jit": True}, {"whole_batch": False}]
+)
 @pytest.mark.parametrize("towers", [1, 3])
 def test_sync_batch_norm_is_one_devices(towers, options):
     data = table(23)
@@ -125,7 +128,7 @@ def test_evaluation_uses_and_keeps_the_moving_statistics(feed):
 )
 def test_misuse_is_refused(tower, message):
     with pytest.raises(ValueError, match=message):
-        mg.Towers(tower, table(4), devices(2))
+        mg.Towers(tower, table(4), devices(2), whole_batch=False)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -155,17 +158,31 @@ def masked_by_hand(shard):
 
 
 @pytest.mark.parametrize(
-    "tower, message",
+    "tower, difference",
     [
-        (network(plain_batch_norm), "(?s)gradient of 'loss' for 'w'.*batch normalization"),
-        (lambda s: v1.reduce_sum(scalar() * s["x"]), "(?s)output 'loss'.*is a sum over rows"),
-        (pairwise, "compares rows with each other .a contrastive"),
-        (masked_by_hand, "Mean.value, weight"),
-        (lambda s: {"loss": linear(s), "top": v1.reduce_max(s["x"])}, "'top' is an extreme"),
-        (lambda s: mlp({**s, "x": v1.nn.dropout(s["x"], rate=0.5)}), "dropout"),
-        (lambda s: {"w": weight("w", [2]) * 1}, "'w' does not have one entry per row"),
+        (network(plain_batch_norm), "gradient of 'loss' for 'w'"),
+        (lambda s: v1.reduce_sum(scalar() * s["x"]), "output 'loss'"),
+        (pairwise, "output 'loss'"),
+        (masked_by_hand, "gradient of 'loss' for 'w'"),
+        (lambda s: {"loss": linear(s), "top": v1.reduce_max(s["x"])}, "output 'top'"),
+        (lambda s: mlp({**s, "x": v1.nn.dropout(s["x"], rate=0.5)}), "output 'prediction'"),
+        (lambda s: {"w": weight("w", [2]) * 1}, "output 'w': shape"),
     ],
 )
-def test_check_towers_names_the_cause(tower, message):
-    with pytest.raises(AssertionError, match=message):
-        mg.check_towers(tower, table(20), devices(3))
+def test_check_towers_passes_by_default_and_names_what_differs_per_tower(tower, difference):
+    mg.check_towers(tower, table(20), devices(3))
+    with pytest.raises(AssertionError, match=f"(?s){difference}.*sees only its own rows"):
+        mg.check_towers(tower, table(20), devices(3), whole_batch=False)
+
+
+@pytest.mark.skipif(not GPUS, reason="TF32 is a format of GPUs")
+def test_check_towers_allows_for_tf32(monkeypatch):
+    def tower(shard):
+        product = v1.matmul(v1.cast(shard["x"], v1.float32), weight("w", [3, 2], np.float32))
+        return {"y": product * (1 + 5e-4 * mg.tower_index())}  # as large as TF32's rounding
+
+    monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
+    mg.check_towers(tower, table(20), devices(2), whole_batch=False)
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    with pytest.raises(AssertionError, match="output 'y'"):
+        mg.check_towers(tower, table(20), devices(2), whole_batch=False)

@@ -7,11 +7,17 @@ from tests.support import column, devices, linear, scalar, session, sgd, v1, wei
 pytestmark = pytest.mark.usefixtures("graph")
 
 
+@pytest.fixture(params=[True, False], ids=["whole batch", "per tower"])
+def whole_batch(request):
+    return request.param
+
+
 @pytest.fixture(params=["constant", "placeholder", "list", "staged", "resident"])
-def run(request):
+def run(request, whole_batch):
     """Runs ``fetch(towers)`` on one batch, through each kind of input."""
 
-    def go(tower_fn, batch, count, fetch=lambda towers: towers.outputs):
+    def go(tower_fn, batch, count, fetch=lambda towers: towers.outputs, **options):
+        options.setdefault("whole_batch", whole_batch)
         batch = {name: np.asarray(values, np.float64) for name, values in batch.items()}
         feed_dict = {}
 
@@ -25,7 +31,7 @@ def run(request):
         if request.param in ("staged", "resident"):
             kind = mg.StagedFeed if request.param == "staged" else mg.ResidentFeed
             feed = kind(batch, 100, devices(count))
-            fetches = fetch(mg.Towers(tower_fn, feed))
+            fetches = fetch(mg.Towers(tower_fn, feed, **options))
             with session(count) as sess:
                 (result,) = feed.steps(sess, fetches, batch, shuffle=False)
                 return result
@@ -33,7 +39,7 @@ def run(request):
             inputs = [fed(shard) for shard in mg.split(batch, count)]
         else:
             inputs = batch if request.param == "constant" else fed(batch)
-        fetches = fetch(mg.Towers(tower_fn, inputs, devices(count)))
+        fetches = fetch(mg.Towers(tower_fn, inputs, devices(count), **options))
         with session(count) as sess:
             return sess.run(fetches, feed_dict)
 
@@ -50,6 +56,10 @@ def both(towers):
 
 def build(tower_fn, count=2, **options):
     return mg.Towers(tower_fn, column(range(2 * count)), devices(count), **options)
+
+
+def per_tower(tower_fn, count=2, **options):
+    return build(tower_fn, count, whole_batch=False, **options)
 
 
 def test_uneven_shards_are_weighted_by_rows(run):
@@ -105,7 +115,7 @@ def test_a_tower_with_nothing_to_weigh(run, mask, expected):
     assert run(tower, {"x": [1, 2, 3, 4], "mask": mask}, 2, both) == ({"loss": expected}, expected)
 
 
-def test_statistics_hide_no_nan_and_average_no_extreme(run):
+def test_statistics_hide_no_nan_and_average_no_extreme(run, whole_batch):
     def tower(shard):
         x, y = shard["x"], shard["y"]
         return {
@@ -118,7 +128,10 @@ def test_statistics_hide_no_nan_and_average_no_extreme(run):
     outputs = run(tower, {"x": [1, np.nan], "y": [3, 7]}, 2)
     assert np.isnan(outputs["nan"]).all()
     assert (outputs["max"], outputs["first"]) == (7, 3)
-    assert {k: v.tolist() for k, v in outputs["table"].items()} == {"rows": [10, 20], "each": [10]}
+    assert {k: v.tolist() for k, v in outputs["table"].items()} == {
+        "rows": [10, 20],
+        "each": [3, 7] if whole_batch else [10],
+    }
 
 
 def test_each_tower_gets_its_own_shard(run):
@@ -160,7 +173,7 @@ def test_each_tower_sees_the_collections_of_an_only_tower():
         seen.append((v1.get_collection("mine"), midway, [len(v1.get_collection(k)) for k in keys]))
         return w * 1
 
-    build(tower, 12)
+    per_tower(tower, 12)
     assert seen == [(["earlier", index], [1, 1, 1], [1, 2, 2]) for index in range(12)]
     assert v1.get_collection("mine") == ["earlier", 0]
 
@@ -202,9 +215,9 @@ def test_calls_that_would_compute_different_things_are_refused():
         return v1.add_n(kept)
 
     with pytest.raises(ValueError, match="collection 'losses'"):
-        build(only_at_creation)
+        per_tower(only_at_creation)
     with pytest.raises(ValueError, match="'kept', which an earlier call"):
-        build(remembering)
+        per_tower(remembering)
 
 
 def test_every_towers_lookup_table_is_initialized():
@@ -252,7 +265,7 @@ def test_variables_have_the_names_of_plain_code_and_reuse_does_not_leak():
 )
 def test_a_variable_per_tower_is_refused(create):
     with pytest.raises(ValueError, match="own"):
-        build(lambda shard: create() * 1)
+        per_tower(lambda shard: create() * 1)
     assert not v1.get_variable_scope().reuse
 
 
@@ -306,7 +319,7 @@ def test_variable_device(where):
 
 
 @pytest.mark.parametrize("graph_seed, op_seed", [(1, None), (None, 1), (1, 1)])
-def test_dropout_masks_differ_between_towers_and_steps_and_repeat(graph_seed, op_seed):
+def test_dropout_masks_differ_between_towers_and_steps_and_repeat(graph_seed, op_seed, whole_batch):
     def masks():
         with v1.Graph().as_default():
             v1.set_random_seed(graph_seed)
@@ -314,6 +327,7 @@ def test_dropout_masks_differ_between_towers_and_steps_and_repeat(graph_seed, op
                 lambda shard: v1.nn.dropout(shard["x"], rate=0.5, seed=op_seed),
                 {"x": np.ones((3, 64))},
                 devices(3),
+                whole_batch=whole_batch,
             )
             with session(3) as sess:
                 return np.concatenate([sess.run(towers.outputs["loss"]) for _ in range(2)])
@@ -326,41 +340,35 @@ def test_dropout_masks_differ_between_towers_and_steps_and_repeat(graph_seed, op
 @pytest.mark.parametrize("training", [True, False])
 def test_a_tower_knows_its_index_and_mode(training):
     seen = []
-    build(lambda s: seen.append((mg.tower_index(), mg.is_training())) or 1.0, training=training)
+    per_tower(lambda s: seen.append((mg.tower_index(), mg.is_training())) or 1.0, training=training)
     assert seen == [(0, training), (1, training)]
     with pytest.raises(RuntimeError, match="inside a tower"):
         mg.is_training()
 
 
-def test_inputs_that_towers_would_not_share_or_would_share_are_reported():
-    with pytest.warns(UserWarning, match="placeholder 'keep'"):
-        build(lambda shard: v1.placeholder_with_default(1.0, [], "keep") * 2)
+def test_towers_that_share_a_seeded_function_draw_their_own_noise(whole_batch):
     v1.set_random_seed(1)
     dropout = v1.function(lambda x: v1.nn.dropout(x, rate=0.5), autograph=False)
-    with pytest.warns(UserWarning, match="draw the same numbers"):
-        build(lambda shard: dropout(shard["x"]))
+    batch = {"x": np.ones((3, 64))}
+    towers = mg.Towers(lambda s: dropout(s["x"]), batch, devices(3), whole_batch=whole_batch)
+    with session(3) as sess:
+        assert len(np.unique(sess.run(towers.outputs["loss"]), axis=0)) == 3
 
 
-def test_stray_assignments_are_reported():
+def test_an_assignment_that_nothing_runs_is_reported():
     def forgotten(shard):
         scalar("never").assign(2.0)
         return linear(shard)
 
-    def inline(shard):
-        with v1.control_dependencies([scalar("twice").assign_add(1.0)]):
-            return v1.reduce_mean(shard["x"])
-
     with pytest.warns(UserWarning, match="'never'.*nothing runs"):
         build(forgotten)
-    with pytest.warns(UserWarning, match="'twice'.*2 times"):
-        build(inline)
 
 
 @pytest.mark.parametrize(
     "attempt, message",
     [
         (lambda: build(lambda s: {"odd": v1.placeholder(v1.float32)}), "'odd' has an unknown rank"),
-        (lambda: build(lambda s: {f"n{mg.tower_index()}": 1.0}), "tower 1 returns"),
+        (lambda: per_tower(lambda s: {f"n{mg.tower_index()}": 1.0}), "tower 1 returns"),
         (lambda: build(lambda s: {"t": v1.constant("a")}), "'t' is text"),
         (lambda: build(linear).gradients("cost"), "'cost'"),
         (lambda: build(linear).gradients(var_list="net"), "'net'"),

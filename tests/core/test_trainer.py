@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import multigpu_tf as mg
-from multigpu_tf._run import schedule
+from multigpu_tf._train.run import schedule
 from tests.support import (
     IS_V1,
     assert_same_weights,
@@ -243,8 +243,10 @@ def test_constant_outside_tensors_keep_the_loop(caplog):
 def test_dropout_masks_differ_between_towers_and_steps_and_repeat(options):
     def masks():
         def tower(shard):
-            hidden = v1.nn.dropout(v1.ones([64], v1.float64), rate=0.5)
-            noted = v1.py_func(lambda mask: seen.append(tuple(mask)) or 0.0, [hidden], v1.float64)
+            hidden = v1.nn.dropout(v1.ones([v1.size(shard["x"]), 64], v1.float64), rate=0.5)
+            noted = v1.py_func(
+                lambda masks: seen.extend(map(tuple, masks)) or 0.0, [hidden], v1.float64
+            )
             return linear(shard) + v1.reshape(noted, [])
 
         seen, data = [], column(range(8))
@@ -256,7 +258,7 @@ def test_dropout_masks_differ_between_towers_and_steps_and_repeat(options):
         return set(seen)
 
     first = masks()
-    assert len(first) == 12 and masks() == first
+    assert len(first) == 16 and masks() == first
 
 
 def test_summaries_in_the_loop_leave_merge_all_alone():
@@ -425,7 +427,7 @@ def test_bad_input_to_fit_changes_nothing(feed):
         ({"example": [column([1])]}, "example"),
         ({"tower_fn": lambda s: v1.stop_gradient(linear(s))}, "no gradient"),
         ({"tower_fn": lambda s: mg.Max(scalar() * s["x"]), "accumulate": 2}, "accumulate needs"),
-        ({"tower_fn": lambda s: v1.Variable(1.0, name="own") * 1, "devices": ["/cpu:0"]}, "own"),
+        ({"tower_fn": lambda s: v1.Variable(1.0, name="own") * 1, "whole_batch": False}, "own"),
     ],
 )
 def test_bad_arguments_are_named(options, message):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import multigpu_tf as mg
-from multigpu_tf._step import scaling
+from multigpu_tf._train.step import scaling
 from tests.support import (
     assert_same_weights,
     batches,

@@ -168,7 +168,7 @@ def failure_of(action):
 
 def warm_up(rank):
     """Pays TensorFlow's first-use costs, which must not count against a short timeout."""
-    from multigpu_tf._graph.compat import tf
+    from multigpu_tf._tf.compat import tf
 
     with tf.Graph().as_default(), tf.Session() as sess:
         sess.run(tf.ones([2]) + 1)
@@ -189,7 +189,7 @@ def leave(error=None):
 
 
 def _call_body(rank, module, name, arguments):
-    from multigpu_tf._graph.compat import tf
+    from multigpu_tf._tf.compat import tf
 
     with tf.Graph().as_default():
         getattr(importlib.import_module(module), name).__wrapped__(

@@ -8,6 +8,7 @@ from unittest import mock
 
 from multigpu_tf import distributed
 from multigpu_tf.distributed import _gpus
+from tests.distributed.test_closed import from_outside
 
 
 def main(folder):
@@ -18,6 +19,7 @@ def main(folder):
                 local_rank=group.local_rank,
                 size=group.size,
                 folders=group._allgather_object(folder),
+                is_open=group.size > 1 and from_outside(),
                 gpu_towers=sum("GPU" in device for device in group.devices),
             )
     # Which of the launcher's GPUs this rank would take, even where TensorFlow finds none.

@@ -1,6 +1,7 @@
 """Reading each launcher's variables, and sharing out GPUs."""
 
 import json
+import subprocess
 
 import pytest
 
@@ -78,6 +79,17 @@ def test_slurm_ports(place):
 def test_a_jobs_own_shell_is_not_a_task(place, variables, caplog):
     assert place(**BATCH_SHELL, **variables) == Place()
     assert "start it with srun" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "command, is_alone", [("sh -i", True), ("sh -c read", False), ("cat", False), ("", True)]
+)
+def test_the_terminal_of_srun_pty_is_a_group_of_one(place, command, is_alone):
+    variables = {**SLURM, "SLURM_PROCID": "0", "SLURM_PTY_PORT": "4000"}
+    with subprocess.Popen(command.split() or "true", stdin=subprocess.PIPE) as task:
+        if command:
+            variables["SLURM_TASK_PID"] = str(task.pid)
+        assert (place(**variables).size == 1) is is_alone
 
 
 def test_a_task_is_not_taken_for_a_shell(place):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import multigpu_tf as mg
-from multigpu_tf._graph import walk
+from multigpu_tf._tf import walk
 from tests.distributed.ranks import on_ranks
 from tests.distributed.test_rows import bytes_received
 from tests.distributed.test_training import agreed_weights, global_batches, start
@@ -84,6 +84,32 @@ def test_compress_halves_the_bytes_and_only_rounds(group, dtype, whole_batch):
     assert_same_weights(exact, expected, 1e-6)
     assert_same_weights(rounded, expected, 1e-5)
     assert any((rounded[name] != exact[name]).any() for name in exact)
+
+
+@pytest.mark.parametrize("accumulate", [1, 4])
+@on_ranks(2)
+def test_an_update_in_the_loop_takes_one_exchange(group, accumulate):
+    def tower(shard):
+        w = weight("w", [WIDTH, 2], np.float32)
+        return v1.reduce_mean(v1.square(v1.matmul(shard["x"], w))) + v1.nn.l2_loss(w)
+
+    parts = [rows(16, 0), rows(16, 1)]
+    trainer = mg.Trainer(tower, sgd(0.01), parts[0], 4, group=group, accumulate=accumulate)
+    ops = walk.ancestors(trainer._program.first_loop.results)
+    assert sum(op.type.startswith("Collective") for op in ops) == 1
+    with start(group) as sess:
+        group.barrier()
+        before = bytes_received()
+        group.barrier()
+        history = trainer.fit(sess, parts[group.rank], shuffle=False)
+        count = bytes_received() - before
+        group.barrier()
+        weights = agreed_weights(group, sess)
+    assert history.steps == 8 // accumulate
+    # There is room for what a fit sends as it starts, but not for an exchange for each batch.
+    assert count < (history.steps + 1) * 2.2 * weights["w"].nbytes, count / weights["w"].nbytes
+    expected = train_plainly(tower, sgd(0.01), global_batches(parts, 4 * accumulate))
+    assert_same_weights(weights, expected, 1e-6)
 
 
 def test_compress_takes_only_half_precision_types():

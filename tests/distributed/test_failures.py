@@ -14,8 +14,8 @@ import pytest
 
 import multigpu_tf as mg
 from multigpu_tf import distributed
-from multigpu_tf._graph import compat
-from multigpu_tf._graph.compat import tf
+from multigpu_tf._tf import compat
+from multigpu_tf._tf.compat import tf
 from tests.distributed.ranks import Died, Ranks, failure_of, leave
 from tests.support import column, linear, sgd
 
@@ -214,7 +214,7 @@ def lose_a_rank_in_fit(rank, feed):
         step = tf.train.get_or_create_global_step()
 
         def tower(shard):
-            fuse = at_step(9, die)(step.read_value()) if rank == 1 else tf.no_op()
+            fuse = at_step(9, die if rank == 1 else lambda: None)(step.read_value())
             with tf.control_dependencies([fuse]):
                 return linear(shard)
 

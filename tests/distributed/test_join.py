@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import json
+import logging
 import os
 import pickle
 import socket
@@ -10,7 +11,7 @@ import socket
 import pytest
 
 from multigpu_tf import distributed
-from multigpu_tf._graph.compat import tf
+from multigpu_tf._tf.compat import tf
 from tests.distributed.ranks import Ranks, free_port, launcher_variables, leave
 
 CPU = ["/cpu:0"]
@@ -140,3 +141,19 @@ def test_a_local_group_listens_on_loopback_only_and_only_until_it_closes():
         for during, after, mean in ranks.join().run(listen_then_leave):
             assert during and on_loopback_only(during)
             assert after == [] and mean == 0.5
+
+
+def join_and_log(rank, address):
+    records = []
+    handler = logging.Handler()
+    handler.emit = records.append
+    for name in ("tensorflow", "multigpu_tf"):
+        logging.getLogger(name).addHandler(handler)
+    with distributed.join(CPU, address=address, rank=rank, size=2) as group:
+        group.barrier()
+    return [record.getMessage() for record in records if record.levelno >= logging.WARNING]
+
+
+def test_joining_prints_nothing():
+    with Ranks(2) as ranks:
+        assert ranks.run(join_and_log, ranks.address) == [[], []]

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import time
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from multigpu_tf import distributed
 from multigpu_tf.distributed import _ray
 from multigpu_tf.distributed._launch import _explain, _Report
 from tests.distributed.ranks import Ranks
+from tests.distributed.test_closed import from_outside
 from tests.distributed.test_docs import run_page
 from tests.distributed.test_join import listeners, on_loopback_only
 from tests.distributed.test_launchers import SLOW
@@ -59,8 +61,7 @@ def train_and_die_once(group):
             sess.run(v1.global_variables_initializer())
             files = dict(checkpoint_dir="saved", checkpoint_every=2, resume=True)
             history = trainer.fit(sess, PARTS[group.rank], 2, seed=1, feed_dict=feed_dict, **files)
-            has_token = group._runtime.secret.sign(b"") != b""
-            return group.rank, history.steps, mg.get_weights(sess), listeners(), has_token
+            return group.rank, history.steps, mg.get_weights(sess), listeners(), from_outside()
 
 
 def launch_with_a_restart():
@@ -83,11 +84,31 @@ def test_the_documented_example_and_a_worker_killed_in_mid_epoch(tmp_path):
     assert_array_equal(*documented)
     unbroken = train_plainly(mlp, adam(), global_batches(PARTS, 8, 2, 1))
     assert (tmp_path / "killed").exists()
-    for expected_rank, (rank, steps, weights, ports, has_token) in enumerate(results):
+    for expected_rank, (rank, steps, weights, ports, is_open) in enumerate(results):
         # The second attempt began at the checkpoint of step 4, of 8 in the first epoch.
         assert (rank, steps) == (expected_rank, 12)
         assert_same_weights(weights, unbroken)
-        assert ports and on_loopback_only(ports) and has_token
+        assert ports and on_loopback_only(ports) and not is_open
+
+
+def call_a_local_ray():
+    """Whether a process with the token gets an answer, and one without."""
+    import ray
+
+    code = "import sys, ray; ray._raylet.GcsClient(sys.argv[1]).internal_kv_keys(b'', None, 20)"
+    with _ray.connected(None, 1):
+        command = [sys.executable, "-c", code, ray.get_runtime_context().gcs_address]
+        without = {name: value for name, value in os.environ.items() if "RAY_AUTH" not in name}
+        calls = [
+            subprocess.run(command, env=env, capture_output=True, timeout=120)
+            for env in (None, without)
+        ]
+    assert "RAY_AUTH_TOKEN" not in os.environ
+    return [(call.returncode == 0, b"uthentic" in call.stderr) for call in calls]
+
+
+def test_a_local_ray_answers_no_stranger(tmp_path):
+    assert in_driver(call_a_local_ray, tmp_path) == [(True, False), (False, True)]
 
 
 def launch_on_a_cluster():
@@ -194,9 +215,9 @@ def test_without_ray_the_error_says_how_to_install_it(monkeypatch):
 
 def test_an_old_ray_is_named_and_the_advice_would_upgrade_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(__version__="2.50.1"))
-    with pytest.raises(ImportError, match=r"2\.51 or later \(found Ray 2\.50\.1\)"):
+    with pytest.raises(ImportError, match=r"2\.52 or later \(found Ray 2\.50\.1\)"):
         distributed.launch(print)
-    assert '"ray": ["ray[train]>=2.51"]' in (ROOT / "setup.py").read_text(encoding="utf-8")
+    assert '"ray": ["ray[train]>=2.52"]' in (ROOT / "setup.py").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("max_failures", [0, 2])

@@ -52,12 +52,13 @@ def run(*jobs):
 
 
 def reports(folder, size=2):
-    """By rank, once they are seen to come from one group, and from no other job."""
+    """By rank, once they are seen to come from one group, and to answer no stranger."""
     found = [json.loads(path.read_text()) for path in folder.glob("*.json")]
     found.sort(key=lambda report: report["rank"])
     assert [(report["rank"], report["size"], report["folders"]) for report in found] == [
         (rank, size, [str(folder)] * size) for rank in range(size)
     ]
+    assert not any(report["is_open"] for report in found)
     return found
 
 

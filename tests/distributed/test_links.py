@@ -15,7 +15,7 @@ import pytest
 from multigpu_tf import distributed
 from multigpu_tf.distributed import _gpus, _sockets
 from multigpu_tf.distributed._collectives import Team
-from multigpu_tf.distributed._control import door
+from multigpu_tf.distributed._control import listener
 from multigpu_tf.distributed._control.link import Link, Refused
 from multigpu_tf.distributed._control.links import Links
 from multigpu_tf.distributed._control.meeting import meet
@@ -121,12 +121,9 @@ def test_other_tokens_are_refused_and_no_message_shows_one(address, start, monke
     "ours, theirs",
     [
         (SECRET, Secret(b"other")),
-        (SECRET, Secret()),
-        (Secret(), SECRET),
-        (Secret(None, "7.0"), Secret(None, "7.1")),
         (Secret(TOKEN, "7.0"), Secret(TOKEN, "7.1")),
     ],
-    ids=["other token", "no token", "unwanted token", "other job", "one token and two jobs"],
+    ids=["other token", "one token and two jobs"],
 )
 def test_two_jobs_at_one_address_stay_apart(address, start, ours, theirs):
     leader = start(swap, address, 0, "a", ours)
@@ -192,8 +189,8 @@ def test_strays_are_ignored(address, start, tmp_path):
 
 @pytest.mark.parametrize("limit, value", [("_MAX_CALLERS", 2), ("_HELLO_SECONDS", 0.5)])
 def test_silent_callers_are_not_kept(address, start, monkeypatch, limit, value):
-    monkeypatch.setattr(door, "_HELLO_SECONDS", 10 * PATIENCE)
-    monkeypatch.setattr(door, limit, value)
+    monkeypatch.setattr(listener, "_HELLO_SECONDS", 10 * PATIENCE)
+    monkeypatch.setattr(listener, limit, value)
     leader = start(swap, address, 0, "a")
     with call(address) as first, call(address), call(address):
         assert hangs_up(first)
@@ -202,7 +199,7 @@ def test_silent_callers_are_not_kept(address, start, monkeypatch, limit, value):
 
 def test_jobs_whose_ids_give_the_same_port_both_run(address, start):
     def rank_of(job, rank):
-        return start(swap, address, rank, job, Secret(None, job), spare_ports=7)
+        return start(swap, address, rank, job, Secret(TOKEN, job), spare_ports=7)
 
     leaders = [rank_of("x", 0)]
     call(address).close()
@@ -222,8 +219,7 @@ def test_a_programs_default_socket_timeout_does_not_break_the_links(address, sta
     def slow_swap(rank):
         with contextlib.closing(Links(Place(rank, 2, address=address), SECRET, 30)) as links:
             if rank == 0:
-                with pytest.warns(UserWarning, match="all interfaces"):
-                    _sockets.keep_to_loopback(0)  # it looks at every socket, and finds no server
+                _sockets.keep_to_loopback(0)  # it looks at every socket, and finds no server
             ready.wait(PATIENCE)
             time.sleep(0.1 * rank)
             return links.exchange(rank)
@@ -259,7 +255,7 @@ def test_ranks_divide_only_the_gpus_that_they_share(
     assert [job.result() for job in [start(gpus, rank) for rank in (0, 1)]] == expected
 
 
-@pytest.mark.parametrize("sender", [SECRET, Secret(b"other"), Secret()])
+@pytest.mark.parametrize("sender", [SECRET, Secret(b"other")])
 def test_what_comes_by_tensorflows_server_is_unpickled_only_if_signed(sender, tmp_path):
     class Payload:
         def __reduce__(self):

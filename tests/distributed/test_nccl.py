@@ -9,7 +9,7 @@ import pytest
 
 import multigpu_tf as mg
 from multigpu_tf import distributed
-from multigpu_tf._graph import walk
+from multigpu_tf._tf import walk
 from multigpu_tf.distributed import _collectives, _communication
 from tests.distributed.ranks import TWO_CPUS, Ranks
 from tests.distributed.test_training import adam, check_fit, parts_of
@@ -58,7 +58,8 @@ def with_a_table(shard):
 
 
 def two_dtypes(shard):
-    return with_a_table(shard) * v1.cast(weight("narrow", [], np.float32), v1.float64)
+    narrow = v1.cast(shard["x"], v1.float32) * weight("narrow", [], np.float32)
+    return with_a_table(shard) + v1.cast(v1.reduce_mean(v1.sin(narrow)), v1.float64)
 
 
 def run_on_gpus(rank, address):
@@ -78,6 +79,9 @@ def run_on_gpus(rank, address):
         for op in (first, second):
             assert op.inputs[0].device == group.devices[0]
             assert {reader.device for reader in op.outputs[0].consumers()} == {group.devices[0]}
+
+        with v1.Graph().as_default(), pytest.raises(ValueError, match="NCCL cannot add bfloat16"):
+            mg.Trainer(mlp, adam(), parts_of(4)[0], 4, group=group, compress="bfloat16")
 
         with patch(_collectives, "nccl_sum", lambda team, _, x: _collectives.all_sum(team, x)):
             with v1.Graph().as_default():

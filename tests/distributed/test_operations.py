@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from multigpu_tf._graph.compat import tf
+from multigpu_tf._tf.compat import tf
 from tests.distributed.ranks import on_ranks
 
 # The first travels in an operation's opening message, the second round a ring.

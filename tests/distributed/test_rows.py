@@ -53,7 +53,7 @@ def test_any_number_of_rows_and_a_rank_that_does_not_use_the_table(group):
         return mg.Sum(used + other)
 
     inputs = placeholders({"id": np.zeros(1, np.int64)})
-    towers = mg.Towers(tower, inputs, group=group)
+    towers = mg.Towers(tower, inputs, group=group, whole_batch=False)
     (gradient,) = [g for g, variable in towers.gradients() if variable.op.name == "table"]
     with start(group) as sess:
         for counts in [(1, 0, 0, 1), (16, 17, 0, 0), (0, 0, 0, 2), (3, ROWS, 40, 1), (2, 2, 2, 2)]:
@@ -78,7 +78,7 @@ def test_a_step_that_touches_16_rows_sends_under_5_percent_of_the_table(group):
         table = v1.get_variable("table", [100_000, 4], use_resource=True)
         return v1.reduce_mean(v1.square(v1.gather(table, shard["id"])))
 
-    towers = mg.Towers(tower, {"id": v1.range(8) * 999 + group.rank}, group=group)
+    towers = mg.Towers(tower, {"id": v1.tile(v1.range(8) * 999 + group.rank, [1000])}, group=group)
     step = sgd().apply_gradients(towers.gradients())
     with start(group) as sess:
         sess.run(step)

@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import multigpu_tf as mg
-from multigpu_tf._graph import compat
-from multigpu_tf._graph.compat import tf
+from multigpu_tf._tf import compat
+from multigpu_tf._tf.compat import tf
 from tests.distributed.ranks import on_ranks
 
 

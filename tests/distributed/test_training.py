@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import multigpu_tf as mg
 from multigpu_tf import distributed
-from multigpu_tf._feeds import blocks
+from multigpu_tf._data import blocks
 from multigpu_tf.distributed._training import drift
 from tests.distributed.ranks import on_ranks
 from tests.support import (
@@ -204,7 +204,7 @@ def test_a_variable_that_only_one_rank_has_a_gradient_for(group):
         return v1.reduce_mean((shared + own if group.rank else shared) * shard["x"])
 
     data = column([[1, 2], [3, 4]][group.rank])
-    trainer = mg.Trainer(tower, sgd(), data, 4, group=group)
+    trainer = mg.Trainer(tower, sgd(), data, 4, group=group, whole_batch=False)
     with start(group) as sess:
         trainer.fit(sess, data)
         assert agreed_weights(group, sess) == {"shared": 1 - 2.5, "own": 1 - 7 / 4, "unused": 1}

@@ -102,13 +102,11 @@ def test_each_tower_runs_the_target_network_and_its_slate_table_on_its_own_devic
     placed = mg.placement(sess, towers.outputs["td_error"], feed_dict)
     assert len(placed) == 3
     for index, device in enumerate(sorted(placed)):
-        prefix = f"tower_{index}/" if index else ""
-        # The target's output layer, the table, and the two products with it. TensorFlow fuses a
-        # layer into its last op, and folds the table into a constant named after its last.
-        steps = r"(tower_\d+/)?(target/add_2|slate_table/(PadV2|MatMul|MatMul_1))"
+        prefix = f"tower_{index}/"
+        # The target's output layer, fused into its last op, and the two products with the table.
+        steps = r"(tower_\d+/)?(target/add_2|slate_table/(MatMul|MatMul_1))"
         assert {name for name in placed[device] if re.fullmatch(steps, name)} == {
             f"{prefix}target/add_2",
-            f"{prefix}slate_table/PadV2",
             f"{prefix}slate_table/MatMul",
             f"{prefix}slate_table/MatMul_1",
         }

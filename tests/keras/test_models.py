@@ -72,7 +72,7 @@ def test_per_tower(keras):
 
 
 def test_whole_batch(keras):
-    compare(keras, lambda: normalized(keras), whole_batch=True)
+    compare(keras, lambda: normalized(keras))
 
 
 @pytest.mark.skipif(IS_V1, reason="its fit orders no updates, so it is no oracle")
@@ -92,13 +92,12 @@ def test_a_model_called_twice_is_updated_twice_and_penalized_once(keras):
 
         return tower
 
-    compare(keras, build, make_tower, whole_batch=True)
+    compare(keras, build, make_tower)
 
 
-def test_per_tower_batch_norm_follows_the_first_tower_and_says_so(keras, graph):
+def test_per_tower_batch_norm_follows_the_first_tower(keras, graph):
     norm = keras.layers.BatchNormalization(momentum=0.5)
-    with pytest.warns(UserWarning, match="will differ from one device"):
-        trainer = mg.Trainer(squared_error(norm), sgd(), DATA, 8, devices(2))
+    trainer = mg.Trainer(squared_error(norm), sgd(), DATA, 8, devices(2), whole_batch=False)
     with session(2) as sess:
         trainer.fit(sess, DATA, shuffle=False, max_steps=1)
         assert_close(weights_of(sess, norm)[2:3], [DATA["x"][:4].mean(0) / 2])
@@ -121,7 +120,7 @@ IDS = {"id": np.arange(8)}
 
 
 @pytest.mark.parametrize(
-    "options", [{"accumulate": 2}, {"accumulate": 2, "whole_batch": True}], ids=str
+    "options", [{"accumulate": 2}, {"accumulate": 2, "whole_batch": False}], ids=str
 )
 def test_each_batch_and_tower_gets_a_new_mask_and_a_resume_the_same(keras, options, tmp_path):
     def run(**fit):
@@ -201,7 +200,7 @@ def test_a_layer_that_the_tower_function_froze_and_dropped(keras, graph):
         gc.collect()
         return loss
 
-    assert trained(collecting, whole_batch=True) == ["second"]
+    assert trained(collecting) == ["second"]
 
 
 def test_a_layer_that_was_built_frozen_can_thaw(graph):

@@ -5,8 +5,8 @@ import pytest
 import tensorflow as tf
 
 import multigpu_tf as mg
-from multigpu_tf._devices.names import canonical
-from multigpu_tf._graph import roles
+from multigpu_tf._tf import roles
+from multigpu_tf._tf.devices import canonical
 from tests.core.ways import needs_xla
 from tests.support import IS_V1, assert_same_weights, devices, linear, session, v1
 
@@ -24,12 +24,10 @@ from .versions import (
 
 KINDS = ["legacy"] if IS_V1 else ["legacy", *VERSIONS]
 CURRENT = KINDS[1:]
-# No row repeats an id of its batch: Keras would clip and square the repeats one by one.
-DATA = {"x": np.int32(np.arange(22) * 5 % 11)[:, None], "y": rows(22)["y"]}
+# Rows repeat ids of their batch, which Keras clips and squares one by one.
+DATA = {"x": np.int32(np.arange(22) ** 2 % 11)[:, None], "y": rows(22)["y"]}
 
 PLACED = ("ReadVariableOp", "Placeholder")  # by TensorFlow, with their variable; or never run
-
-pytestmark = pytest.mark.filterwarnings("ignore:With use_ema")
 
 
 def family(kind):
@@ -97,7 +95,6 @@ def compare(kind, make, **options):
         )
         with session_from(2, model, start) as sess:
             history = trainer.fit(sess, DATA, shuffle=False)
-            sess.run(v1.get_collection("finalize_variable_values"))
             assert_close(weights_of(sess, model), expected)
     assert history.path.startswith("the loop")
     return history
@@ -105,7 +102,7 @@ def compare(kind, make, **options):
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_weights_are_those_of_keras_fit(case):
-    compare(*CASES[case], whole_batch=case.startswith(("rmsprop", "decayed")))
+    compare(*CASES[case], whole_batch=not case.startswith(("rmsprop", "decayed")))
 
 
 @needs_xla
@@ -118,8 +115,7 @@ def test_branches_work_under_v1_control_flow(kind, graph):
     optimizer = family(kind)[1].SGD(1.0, use_ema=True, ema_momentum=0.5, ema_overwrite_frequency=3)
     v1.disable_control_flow_v2()
     try:
-        with pytest.warns(UserWarning, match="finalize_variable_values"):
-            trainer = mg.Trainer(linear, optimizer, {"x": np.ones(3)}, 1, devices(1))
+        trainer = mg.Trainer(linear, optimizer, {"x": np.ones(3)}, 1, devices(1))
         assert not v1.control_flow_v2_enabled()
     finally:
         v1.enable_control_flow_v2()

@@ -77,8 +77,9 @@ def test_keras_layers_may_build_themselves_in_the_first_tower(version):
 
 
 @pytest.mark.parametrize("version", VERSIONS)
-def test_a_keras_layer_made_inside_the_tower_is_refused(version):
+def test_a_keras_layer_made_inside_a_per_tower_call_is_refused(version):
     own_layer = '    shard = {**shard, "x": keras.layers.Dense(8, name="own")(shard["x"])}'
     code = edited(program(version), "def tower(shard):", f"def tower(shard):\n{own_layer}")
+    code = edited(code, "devices=2", "devices=2, whole_batch=False")
     with pytest.raises(ValueError, match="kernel.* outside the function"):
         run(in_order(), code)

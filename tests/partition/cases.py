@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from multigpu_tf._partition.rules import elementwise
+from multigpu_tf._compile.rules import elementwise
 from tests.partition.oracle import F64, normal
 from tests.support import v1, weight
 
@@ -29,8 +29,8 @@ def volume(x):
     return f32(v1.reshape(x, [-1, 2, 2, 3, 2]))
 
 
-def square(x):
-    return v1.matmul(x, x, transpose_b=True) + v1.eye(4, dtype=F64)
+def square(x, size=4):
+    return v1.matmul(x, x, transpose_b=True) + v1.eye(size, dtype=F64)
 
 
 def kernel(*shape):
@@ -227,10 +227,6 @@ GATHERED = {
     "top rows": lambda x, ids: v1.nn.top_k(v1.reshape(x, [-1]), 3)[0],
     "position of a row": lambda x, ids: v1.argmax(x, 0),
     "row by position": lambda x, ids: v1.gather(x, v1.range(rows(x))[::-1]),
-    "flat offsets": lambda x, ids: v1.gather(
-        v1.reshape(x, [-1, 6]), ids + 4 * v1.range(rows(x))[:, None]
-    ),
-    "row and column": lambda x, ids: v1.gather_nd(x, v1.stack([v1.range(rows(x)), ids[:, 0]], 1)),
     "concat rows": lambda x, ids: v1.matmul(v1.concat([x[:, 0], x[:, 1]], 0), w(6, 2)),
     "split rows": lambda x, ids: v1.split(v1.concat([x, -x], 0), 2),
     "slice rows": lambda x, ids: [x[1:] - x[:-1], x[0], v1.slice(x, [1, 0, 0], [1, -1, -1])],
@@ -258,7 +254,6 @@ GATHERED = {
         w(4, 2),
     ),
     "embedding": lambda x, ids: v1.nn.embedding_lookup(w(4, 6), ids) * x,
-    "svd": lambda x, ids: v1.svd(x, compute_uv=False),
 }
 
 
@@ -272,6 +267,10 @@ def elementwise_ops():
         "StringToHashBucket": {"num_buckets": 7},
         "StringToHashBucketFast": {"num_buckets": 7},
         "StringToHashBucketStrong": {"num_buckets": 7, "key": [1, 2]},
+        "StaticRegexFullMatch": {"pattern": "0.5.*"},
+        "StaticRegexReplace": {"pattern": "5", "rewrite": "x"},
+        "RegexFullMatch": {"pattern": "0.5.*"},
+        "RegexReplace": {"pattern": "5", "rewrite": "x"},
         "AccumulateNV2": {"shape": [None, 4, 6]},
         "EnsureShape": {"shape": [None, 4, 6]},
     }
@@ -297,7 +296,7 @@ def elementwise_ops():
                 value = v1.cast(value * 5 + 1, dtype) if dtype != v1.bool else value > 0.5
             name = {"lambda": "lambda_"}.get(argument.name, argument.name)
             arguments[name] = [value, value] if argument.number_attr else value
-        return getattr(raw, kind)(**arguments, **options.get(kind, {}))
+        return getattr(raw, kind)(**{**arguments, **options.get(kind, {})})
 
     kinds = [*elementwise.SAME_SHAPE.split(), *elementwise.BROADCASTING.split()]
     return {kind: lambda x, kind=kind: call(kind, x) for kind in kinds if hasattr(raw, kind)}

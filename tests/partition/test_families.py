@@ -13,7 +13,7 @@ pytestmark = pytest.mark.usefixtures("graph")
 def check(fetches, inputs, feeds):
     plan = mg.plan(fetches, inputs, devices(3))
     assert_same(fetches, inputs, feeds)
-    assert plan.share >= 0.95, plan
+    assert plan.product_share >= 0.95, plan
 
 
 @pytest.mark.parametrize("rows", [None, 7])
@@ -37,3 +37,16 @@ def test_the_session_runs_the_products_where_the_plan_says(name):
     with session() as sess:
         assert len(devices_that_ran(sess, fetches, feeds[0], ["MatMul"])) == 1
         assert len(devices_that_ran(sess, spread, feeds[0], ["MatMul"])) == len(set(devices(3)))
+
+
+@pytest.mark.parametrize("rows", [None, 5])
+@pytest.mark.parametrize("steps", [17, 70])
+def test_a_long_unrolled_sequence_keeps_its_rows_on_their_towers(rows, steps):
+    x = v1.placeholder(v1.float64, [rows, steps, 2])
+    flat = families.dense(v1.reshape(v1.transpose(x, [1, 0, 2]), [-1, 2]), 2)
+    states = [0]
+    for each in v1.split(flat, steps):
+        states.append(v1.tanh(each + states[-1]))
+    fetches, inputs, feeds = families.trained(v1.reduce_mean(v1.concat(states[1:], 0)), [x])
+    assert mg.plan(fetches, inputs, devices(3)).row_bytes == 0
+    assert_same(fetches, inputs, feeds)

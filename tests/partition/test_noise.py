@@ -1,10 +1,21 @@
 """Seeded noise depends on the seed, the step and the row's place, and never on the towers."""
 
+import concurrent.futures
+
 import numpy as np
 import pytest
 
 import multigpu_tf as mg
-from tests.partition.oracle import F64, assert_close, control_flow, normal, parallel, session
+from tests.partition.oracle import (
+    F64,
+    assert_close,
+    assert_same,
+    control_flow,
+    feeds_for,
+    normal,
+    parallel,
+    session,
+)
 from tests.support import IS_V1, assert_same_weights, devices, sgd, table, v1, weight
 
 pytestmark = pytest.mark.usefixtures("graph")
@@ -80,6 +91,62 @@ def test_each_tower_draws_only_its_part(graph):
     assert [op.outputs[0].shape.as_list() for op in new] == [[2, 4]] * 3
 
 
+def stateless_draws():
+    import tensorflow as tf
+
+    def uniform(dtype, low=0, high=None):
+        return lambda x: tf.random.stateless_uniform(tf.shape(x), [1, 2], low, high, dtype)
+
+    def of(draw, dtype):
+        return lambda x: draw(tf.shape(x), [3, 4], dtype=dtype)
+
+    floats = [tf.float16, tf.float32, F64]
+    normals = [tf.random.stateless_normal, tf.random.stateless_truncated_normal]
+    return [
+        lambda x: tf.nn.experimental.stateless_dropout(x, 0.5, [5, 6]),
+        lambda x: tf.nn.experimental.stateless_dropout(x, 0.5, [5, 6], "philox"),
+        *map(uniform, floats),
+        *(uniform(dtype, -5, 99) for dtype in (tf.int32, tf.int64)),
+        *(uniform(dtype, None) for dtype in (tf.int32, tf.int64)),
+        *(of(draw, dtype) for draw in normals for dtype in floats),
+    ]
+
+
+@pytest.mark.skipif(IS_V1, reason="TensorFlow 1 cannot advance a generator")
+@pytest.mark.parametrize("shape", [[None, 5], [None, None, 3], [7, 2, 4]], ids=str)
+def test_stateless_draws_are_one_devices_and_stay_on_the_towers(shape):
+    x = v1.placeholder(F64, shape)
+    drawn = [v1.cast(draw(x), F64) * x for draw in stateless_draws()]
+    lengths = [[n or open_ for n in shape] for open_ in (7, 2)]
+    assert_same(drawn, [x], [{x: normal(*each)} for each in lengths])
+    assert mg.plan(drawn, [x], devices(3)).on_one_device == []
+
+
+@pytest.mark.skipif(IS_V1, reason="TensorFlow 1 has no generator objects")
+def test_a_generator_and_other_stateless_draws_give_one_devices_values():
+    import tensorflow as tf
+
+    x, generator = v1.placeholder(F64, [None, 5]), tf.random.Generator.from_seed(1)
+    drawn = [
+        x + generator.normal(tf.shape(x), dtype=F64),
+        tf.nn.experimental.stateless_dropout(tf.transpose(x), 0.5, [5, 6]),
+        tf.random.stateless_categorical(x, 3, [1, 2]),
+        tf.raw_ops.StatelessRandomUniform(shape=tf.shape(x), seed=[1, 2]),
+    ]
+    assert_same(drawn, [x], feeds_for([x]))
+
+
+@pytest.mark.parametrize("has_step", [False, True])
+def test_threads_never_draw_the_same(has_step):
+    if has_step:
+        v1.train.get_or_create_global_step()
+    x = v1.placeholder(F64, [None])
+    drawn = parallel(v1.reduce_sum(x + v1.random.normal(v1.shape(x), dtype=F64, seed=1)), [x])
+    with session() as sess, concurrent.futures.ThreadPoolExecutor(4) as pool:
+        values = list(pool.map(lambda _: sess.run(drawn, {x: np.zeros(4)}), range(1000)))
+    assert len(set(values)) == 1000
+
+
 def noisy_loss(x):
     hidden = v1.nn.dropout(v1.matmul(x, v1.get_variable("w", [3, 8], F64)), rate=0.5)
     return v1.reduce_mean(v1.square(v1.matmul(hidden, v1.get_variable("v", [8, 1], F64)) - 1))
@@ -103,6 +170,24 @@ def test_a_restored_global_step_brings_back_its_noise(tmp_path):
     unbroken = run(1, 5)
     run(3, 2)
     assert_same_weights(run(2, 3, restore=True), unbroken)
+
+
+@pytest.mark.parametrize("in_new_session", [False, True])
+def test_runs_that_only_read_leave_the_steps_noise_alone(tmp_path, in_new_session):
+    v1.set_random_seed(1)
+    x = v1.placeholder(F64, [None, 3])
+    loss, feed, path = noisy_loss(x), {x: normal(7, 3)}, str(tmp_path / "model")
+    step = sgd(0.1).minimize(loss, v1.train.get_or_create_global_step())
+    (step, loss), saver = parallel([step, loss], [x]), v1.train.Saver()
+    with session() as sess, session() as other:
+        sess.run(step, feed)
+        saver.save(sess, path)
+        losses = [sess.run(loss, feed), sess.run(loss, feed), sess.run([loss, step], feed)[0]]
+        assert len(set(losses)) == 3
+        unbroken, resumed = mg.get_weights(sess), other if in_new_session else sess
+        saver.restore(resumed, path)
+        resumed.run(step, feed)
+        assert_same_weights(mg.get_weights(resumed), unbroken)
 
 
 def test_a_trainer_reaches_the_same_weights_on_any_towers_and_after_a_resume(tmp_path):

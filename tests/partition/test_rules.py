@@ -24,7 +24,7 @@ def with_gradients(case, rows):
 
 
 def check(case, stays_on_towers):
-    """With an unknown row count, which may be under the tower count, and with a static one."""
+    """With an open row count, which may be under the tower count, and with a static one."""
     (loose, given), (fixed, more) = with_gradients(case, None), with_gradients(case, 5)
     feeds = [{**each, **feeds_for(more)[0]} for each in feeds_for(given)]
     tensors = [t for op in v1.get_default_graph().get_operations() for t in op.outputs]

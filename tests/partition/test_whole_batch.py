@@ -1,11 +1,11 @@
-"""``whole_batch=True`` on ``Towers`` and ``Trainer``."""
+"""``Towers`` and ``Trainer`` on models whose rows meet."""
 
 import numpy as np
 import pytest
 
 import multigpu_tf as mg
-from multigpu_tf._graph import xla
-from multigpu_tf._run.timeline import transfers
+from multigpu_tf._compile.passes import xla
+from multigpu_tf._train.run.timeline import transfers
 from tests.core import test_spread as large
 from tests.core.ways import needs_xla
 from tests.partition.oracle import F64, assert_close, control_flow
@@ -69,9 +69,7 @@ def test_a_trainer_equals_one_device_and_keeps_the_loop(
     monkeypatch, tower, towers, batch_size, options
 ):
     monkeypatch.setattr(xla, "_LAUNCH_COST", 10)  # these models are too small to be worth it
-    trainer = mg.Trainer(
-        tower, momentum(), DATA, batch_size, devices(towers), whole_batch=True, **options
-    )
+    trainer = mg.Trainer(tower, momentum(), DATA, batch_size, devices(towers), **options)
     with session(towers) as sess:
         path = trainer.fit(sess, DATA, 2, seed=1).path
         weights = mg.get_weights(sess)
@@ -85,7 +83,7 @@ def test_a_trainer_equals_one_device_and_keeps_the_loop(
 def test_a_model_with_a_loop_keeps_the_trainers_loop(version):
     with control_flow(version):
         expected = train_plainly(looped, momentum(), batches(DATA, 8))
-        trainer = mg.Trainer(looped, momentum(), DATA, 8, devices(3), whole_batch=True)
+        trainer = mg.Trainer(looped, momentum(), DATA, 8, devices(3))
     with session(3) as sess:
         assert trainer.fit(sess, DATA, shuffle=False).path.startswith("the loop")
         assert_same_weights(mg.get_weights(sess), expected)
@@ -105,7 +103,6 @@ def test_a_mean_is_accumulated_by_its_weight():
         4,
         devices(3),
         accumulate=2,
-        whole_batch=True,
     )
     with session(3) as sess:
         trainer.fit(sess, DATA, shuffle=False)
@@ -115,9 +112,7 @@ def test_a_mean_is_accumulated_by_its_weight():
 def test_a_skipped_step_leaves_the_state_alone():
     data = {name: values.copy() for name, values in DATA.items()}
     data["x"][9] = np.nan
-    trainer = mg.Trainer(
-        normalized, momentum(), data, 7, devices(3), skip_nonfinite=True, whole_batch=True
-    )
+    trainer = mg.Trainer(normalized, momentum(), data, 7, devices(3), skip_nonfinite=True)
     with session(3) as sess:
         trainer.fit(sess, data, shuffle=False)
         good = list(batches(DATA, 7))[::2]
@@ -129,9 +124,7 @@ def test_products_in_half_precision_run_on_every_tower(graph):
         x = v1.cast(batch["x"], v1.float32)
         return v1.reduce_mean(v1.square(v1.matmul(x, weight("w", [3, 3], np.float32))))
 
-    trainer = mg.Trainer(
-        tower, sgd(0.1), DATA, 7, devices(2), precision="float16", loss_scale=8, whole_batch=True
-    )
+    trainer = mg.Trainer(tower, sgd(0.1), DATA, 7, devices(2), precision="float16", loss_scale=8)
     with session(2) as sess:
         trainer.fit(sess, DATA, shuffle=False)
         assert_same_weights(
@@ -162,7 +155,7 @@ def test_outputs_merge_over_batches():
             **outputs,
         }
 
-    trainer = mg.Trainer(tower, sgd(), DATA, 5, devices(3), whole_batch=True)
+    trainer = mg.Trainer(tower, sgd(), DATA, 5, devices(3))
     with session(3) as sess:
         got = trainer.evaluate(sess, DATA)
     expected = {
@@ -183,7 +176,7 @@ def test_the_function_is_called_again_only_if_it_asked_the_mode(asks, expected):
         calls.append(asks and mg.is_training())
         return normalized(batch)
 
-    mg.Trainer(tower, sgd(), DATA, 5, devices(3), whole_batch=True)
+    mg.Trainer(tower, sgd(), DATA, 5, devices(3))
     assert calls == [asks, False][:expected]
 
 
@@ -194,7 +187,7 @@ def test_the_second_call_receives_the_firsts_variables():
         first, second = (v1.Variable(lambda n=n: v1.constant(n, F64)) for n in (2.0, 3.0))
         return v1.reduce_mean(batch["y"]) * first + second
 
-    trainer = mg.Trainer(tower, sgd(), DATA, 21, devices(2), whole_batch=True)
+    trainer = mg.Trainer(tower, sgd(), DATA, 21, devices(2))
     assert len(v1.global_variables()) == 3
     with session(2) as sess:
         trainer.fit(sess, DATA)
@@ -213,7 +206,7 @@ def test_towers_on_every_kind_of_input(kind):
         "shards": lambda: [{name: tensor[cut] for name, tensor in fed.items()} for cut in cuts],
         "feed": lambda: mg.StagedFeed(data, 5, devices(3)),
     }[kind]()
-    towers = mg.Towers(normalized, inputs, devices(3), whole_batch=True)
+    towers = mg.Towers(normalized, inputs, devices(3))
     step = [momentum().apply_gradients(towers.gradients()), towers.update_op]
     with session(3) as sess:
         if kind == "feed":
@@ -224,17 +217,13 @@ def test_towers_on_every_kind_of_input(kind):
 
 
 def test_an_output_can_be_minimized():
-    step = momentum().minimize(mg.Towers(mlp, DATA, devices(3), whole_batch=True).outputs["loss"])
+    step = momentum().minimize(mg.Towers(mlp, DATA, devices(3)).outputs["loss"])
     with session(3) as sess:
         sess.run(step)
         assert_same_weights(mg.get_weights(sess), train_plainly(mlp, momentum(), [DATA]))
 
 
-def test_what_belongs_to_one_tower_is_refused():
-    with pytest.raises(RuntimeError, match="has no index"):
-        mg.Towers(lambda batch: mg.tower_index(), DATA, devices(2), whole_batch=True)
-    with pytest.raises(TypeError, match="no outputs of its own"):
-        mg.Towers(mlp, DATA, devices(2), whole_batch=True)[0]
+def test_an_unknown_whole_batch_is_refused():
     with pytest.raises(ValueError, match="whole_batch must be"):
         mg.Towers(mlp, DATA, devices(2), whole_batch="yes")
 
@@ -242,7 +231,7 @@ def test_what_belongs_to_one_tower_is_refused():
 @pytest.mark.parametrize("shape, optimizer", [("9 layers", "momentum"), ("one matrix", "own")])
 def test_no_device_is_a_bottleneck_under_a_trainer(tmp_path, shape, optimizer):
     tower = large.network(large.SHAPES[shape], mean=v1.reduce_mean)
-    _, moved = large.fit(tmp_path, tower, tower, large.OPTIMIZERS[optimizer], whole_batch=True)
+    _, moved = large.fit(tmp_path, tower, tower, large.OPTIMIZERS[optimizer])
     assert 3 < large.busiest(moved) <= 4.5
 
 
@@ -268,6 +257,6 @@ def test_evaluate_finds_the_rows_of_an_output_that_is_computed_once():
         mapped.set_shape([None, 3])
         return {**mlp(batch), "mapped": v1.transpose(mapped)}
 
-    trainer = mg.Trainer(tower, sgd(), DATA, 8, devices(2), whole_batch=True)
+    trainer = mg.Trainer(tower, sgd(), DATA, 8, devices(2))
     with session(2) as sess:
         assert_close(trainer.evaluate(sess, DATA)["mapped"], np.tanh(DATA["x"]).T)

@@ -63,8 +63,8 @@ def trainer_for(towers, batch_size=5, **options):
     [
         (3, 5, {}),
         (3, 2, {"feed": "staged"}),
-        (3, 5, {"whole_batch": True}),
-        (3, 2, {"whole_batch": True}),
+        (3, 5, {"whole_batch": False}),
+        (3, 2, {"whole_batch": False}),
         pytest.param(1, 5, {"jit": True}, marks=needs_xla),
     ],
 )

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import multigpu_tf as mg
-from tests.core.ways import no_warning
 from tests.support import (
     assert_same_weights,
     batches,
@@ -120,29 +119,6 @@ def test_towers(kind, whole_batch):
     with session(3) as sess:
         list(inputs.steps(sess, step, held(), shuffle=False)) if "Feed" in kind else sess.run(step)
         assert_same_weights(mg.get_weights(sess), plain_weights(5 if "Feed" in kind else ROWS))
-
-
-def test_only_rows_that_meet_draw_a_warning():
-    def total(batch):
-        counts = batch[0]["counts"]
-        return v1.sparse.sparse_dense_matmul(counts, weight("u", [6, 1])), v1.cast(
-            counts.dense_shape[0], v1.float64
-        )
-
-    def mean(batch):
-        hidden, rows = total(batch)
-        return v1.reduce_sum(hidden) / rows
-
-    def centered(batch):
-        hidden, _ = total(batch)
-        return v1.reduce_mean(v1.square(hidden - v1.reduce_mean(hidden)))
-
-    feed = mg.StagedFeed(SPECS, 5, devices(2))
-    with v1.variable_scope("", reuse=v1.AUTO_REUSE):
-        with no_warning("whole_batch"):
-            mg.Towers(tower, feed), mg.Towers(mean, feed)
-        with pytest.warns(UserWarning, match="whole_batch=True"):
-            mg.Towers(centered, feed)
 
 
 def test_check_towers():

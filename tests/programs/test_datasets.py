@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import multigpu_tf as mg
-from multigpu_tf._feeds.schema import Schema
-from multigpu_tf._graph import xla
+from multigpu_tf._compile.passes import xla
+from multigpu_tf._data.schema import Schema
 from tests.core.ways import needs_xla
 from tests.support import (
     assert_same_weights,
@@ -39,7 +39,7 @@ def plain_weights(epochs=2, batch_size=5):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"whole_batch": True}, {"accumulate": 2}, pytest.param({"jit": True}, marks=needs_xla)],
+    [{}, {"whole_batch": False}, {"accumulate": 2}, pytest.param({"jit": True}, marks=needs_xla)],
 )
 def test_it_trains_in_the_loop_and_no_row_passes_through_python(graph, monkeypatch, options):
     data = dataset()
@@ -115,12 +115,14 @@ def masked_loss(batch):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"whole_batch": True}, pytest.param({"jit": True}, marks=needs_xla)]
+    "options", [{}, {"whole_batch": False}, pytest.param({"jit": True}, marks=needs_xla)]
 )
 def test_bucketed_and_padded_batches(monkeypatch, graph, options):
     monkeypatch.setattr(xla, "_LAUNCH_COST", 2)
     data = sentences()
-    tower = masked_loss if "whole_batch" in options else lambda batch: mg.Mean(*word_losses(batch))
+    tower = (
+        masked_loss if "whole_batch" not in options else lambda batch: mg.Mean(*word_losses(batch))
+    )
     trainer = mg.Trainer(tower, v1.train.AdamOptimizer(0.05), data, 4, devices(3), **options)
     following = v1.data.make_one_shot_iterator(data.repeat()).get_next()
     with session(3) as sess:

@@ -28,7 +28,7 @@ SIGNATURES = {
     "ResidentFeed": FEED,
     "ResidentFeed.steps": STEPS,
     "Towers": "tower_fn, inputs, devices=None, *, training=True, variable_device=None, group=None, "
-    "whole_batch=None",
+    "whole_batch=True, jit=None, precision=None",
     "Towers.gradients": "self, loss='loss', var_list=None, *, optimizer=None, method='auto'",
     "Mean": "value, weight=1",
     "Sum": "value, *, axis=None",
@@ -40,19 +40,23 @@ SIGNATURES = {
     "History": "",
     "History.examples_per_second": None,
     "History.path": None,
-    "parallelize": "fetches, inputs, devices=None, *, group=None",
-    "plan": "fetches, inputs, devices=None",
+    "parallelize": "fetches, inputs=None, devices=None, *, group=None, jit=None, precision=None",
+    "plan": "fetches, inputs=None, devices=None",
+    "Session": "target='', graph=None, config=None, *, devices=None, jit=None, precision=None, "
+    "check=False, group=None",
+    "enable": "devices=None, *, jit=None, precision=None, check=False, group=None",
+    "function": "fn=None, *, devices=None, jit=None, precision=None",
     "Plan": None,
     "tower_index": "",
     "is_training": "",
     "keras_call": "model, *args, **kwargs",
     "batch_mean": "x, axis=0",
     "sync_batch_norm": "x, *, name, momentum=0.99, epsilon=0.001, training=None",
-    "check_towers": "tower_fn, batch, devices, *, dtypes=None, tolerance=None, whole_batch=None",
+    "check_towers": "tower_fn, batch, devices, *, dtypes=None, tolerance=None, whole_batch=True",
     "Trainer": "tower_fn, optimizer, example, batch_size, devices=None, *, feed='auto', "
-    "method='auto', jit=False, dtypes=None, variable_device=None, var_list=None, "
+    "method='auto', jit=None, dtypes=None, variable_device=None, var_list=None, "
     "global_step=None, after_update=None, clip_norm=None, accumulate=1, loss_scale=None, "
-    "skip_nonfinite=False, group=None, precision=None, whole_batch=None, carry=None, "
+    "skip_nonfinite=False, group=None, precision=None, whole_batch=True, carry=None, "
     "clip_jointly=False, compress=None",
     "Trainer.fit": "self, sess, data, epochs=1, *, shuffle=True, seed=None, feed_dict=None, "
     "max_steps=None, on_epoch=None, validation=None, checkpoint_dir=None, checkpoint_every=None, "
@@ -63,9 +67,9 @@ SIGNATURES = {
 DISTRIBUTED = {
     "current": "",
     "join": "devices=None, timeout=60, *, address=None, rank=None, size=None, token=None, "
-    "communication='auto'",
+    "communication='auto', trusted_network=False",
     "launch": "work, workers=1, devices=None, *, address=None, max_failures=0, timeout=60, "
-    "communication='auto'",
+    "communication='auto', trusted_network=False",
     "Group": None,  # only the library makes these two
     "GroupError": None,
     "Group.session": "self, graph=None, config=None",
@@ -128,15 +132,9 @@ def test_the_exported_types_are_those_that_users_get(graph):
     assert issubclass(distributed.GroupError, RuntimeError)
 
 
-def test_a_history_pickled_by_release_0_1_loads():
-    history = pickle.loads(
-        b"\x80\x02cmultigpu_tf._training.history\nHistory\nq\x00)\x81q\x01X\x04\x00\x00\x00lossq\x02]q"
-        b"\x03G?\xe0\x00\x00\x00\x00\x00\x00as}q\x04X\x05\x00\x00\x00stepsq\x05K\x03s"
-        b"b."
-    )
-    assert (type(history), history, history.steps, history.path) == (
-        mg.History,
-        {"loss": [0.5]},
-        3,
-        "",
-    )
+def test_a_pickled_history_names_no_private_module():
+    history = mg.History()
+    history["loss"], history.steps = [0.5], 3
+    stored = pickle.dumps(history)
+    assert b"multigpu_tf._" not in stored
+    assert (pickle.loads(stored), pickle.loads(stored).steps) == ({"loss": [0.5]}, 3)

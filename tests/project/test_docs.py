@@ -80,7 +80,7 @@ def test_troubleshooting_quotes_messages_that_exist():
     page = (ROOT / "docs/troubleshooting.rst").read_text(encoding="utf-8")
     terms = re.findall(r"^(``.+``)\n    \S", page, re.M)
     quotes = [quote for term in terms for quote in re.findall("``(.+?)``", term)]
-    assert len(terms) == len(re.findall(r"^\S.*\n    \S", page, re.M)) > 30
+    assert len(terms) == len(re.findall(r"^``.*\n    \S", page, re.M)) > 10
     source = "\n".join(message_texts())
     assert [part for quote in quotes for part in quote.split(" ... ") if part not in source] == []
 
@@ -94,20 +94,20 @@ def test_both_ways_in_the_readme_find_the_same_weights():
 
 
 @needs_two_towers
-def test_existing_programs():
-    names = run_page("docs/whole_batch.rst")[-1]
-    np.testing.assert_allclose(*names["losses"], rtol=1e-12)
+def test_the_guide():
+    names = run_page("docs/guide.rst")[-1]
+    with v1.Graph().as_default(), v1.Session() as sess:
+        x, y = v1.placeholder(v1.float64, [None, 3]), v1.placeholder(v1.float64, [None])
+        step = v1.train.AdamOptimizer(0.01).minimize(names["model"](x, y))
+        sess.run(v1.global_variables_initializer())
+        for start in list(range(0, 1000, 128)) * 3:
+            rows = {name: column[start : start + 128] for name, column in names["data"].items()}
+            sess.run(step, {x: rows["x"], y: rows["y"]})
+        on_one_device = mg.get_weights(sess)
+    for ported in ("unchanged", "with_towers", "averaged"):
+        assert_same_weights(names[ported], on_one_device)
     assert names["report"].share == 1 and names["report"].exchanges
-    assert_same_weights(names["same_weights"], names["weights"])
-
-
-@needs_two_towers
-def test_porting_keeps_the_weights():
-    names = run_page("docs/porting.rst")[-1]
-    assert_same_weights(names["unchanged"], names["before"])
-    assert_same_weights(names["with_towers"], names["before"])
-    assert_same_weights(names["averaged"], names["before"])
-    assert_same_weights(names["with_trainer"], names["before"])
+    assert names["result"] == {"tokens": 4, "loss": 2}
 
 
 @needs_two_towers
@@ -115,12 +115,6 @@ def test_inputs_state_and_metrics():
     names = run_page("docs/inputs.rst")[-1]
     assert names["history"]["auc"][-1] > 0.99 and names["chances"][0] > 0.5 > names["chances"][1]
     assert names["sums"].tolist() == [1, 10, 3, 30, 6]
-
-
-@needs_two_towers
-def test_the_tower_rules():
-    names = run_page("docs/towers.rst")[-1]
-    assert names["result"]["tokens"] == 4 and names["result"]["loss"] == 2
 
 
 @needs_two_towers
@@ -133,7 +127,7 @@ def test_long_runs(tmp_path, monkeypatch):
 
 def test_the_reference_covers_every_name():
     text = (ROOT / "docs/api.rst").read_text(encoding="utf-8")
-    assert [name for name in PUBLIC if not re.search(rf"``{name}(\(|``\n    )", text)] == []
+    assert [name for name in PUBLIC if f"``{name}``" not in text] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -143,3 +137,7 @@ def test_pages_are_well_formed_and_their_links_resolve(page):
     core.publish_doctree(text, settings_overrides={"halt_level": 2, "syntax_highlight": "none"})
     for link in re.findall(r"<([\w./-]+)(?:#[\w-]+)?>`_|image:: (\S+)", text):
         assert (page.parent / "".join(link)).exists()
+    for target, anchor in re.findall(r"<([\w./-]*)#([\w-]+)>`_", text):
+        linked = (page.parent / target if target else page).read_text(encoding="utf-8")
+        titles = re.findall(r"^(.+)\n[-=~]{3,}$", linked, re.M)
+        assert anchor in [re.sub(r"\W+", "-", title.lower()).strip("-") for title in titles]

@@ -1,4 +1,4 @@
-"""Each layer imports only those before it, and one module knows TensorFlow's private names."""
+"""Each layer imports only those before it, and four modules know TensorFlow's private names."""
 
 import ast
 import collections
@@ -11,22 +11,22 @@ from tests.doc_examples import ROOT
 
 PACKAGE = ROOT / "multigpu_tf"
 LAYERS = [
-    {"_checks", "_casts", "_columns", "_jagged", "_batches"},
-    {"_graph", "_devices"},
-    {"_variables"},
-    {"_merging"},
-    {"_feeds"},
-    {"_partition"},
-    {"_towers"},
+    {"_checks"},
+    {"_tf"},
+    {"_reduce"},
+    {"_data"},
+    {"_compile"},
+    {"_model"},
     {"_keras"},
-    {"_step"},
-    {"_run"},
+    {"_train"},
     {"distributed"},
+    {"_session"},
+    {"__main__"},
 ]
 PROGRAMS = {"benchmark", "examples"}
 SOURCES = [path for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "__init__.py"]
 CORE = [path for path in SOURCES if path.relative_to(PACKAGE).parts[0][0] == "_"]
-COMPAT = PACKAGE / "_graph/compat.py"
+COMPAT = [PACKAGE / f"_tf/{name}.py" for name in ("compat", "functions", "routing", "sessions")]
 NAMED_TUPLE = {"_asdict", "_fields", "_replace"}
 
 
@@ -51,7 +51,7 @@ def test_imports(path):
     else:
         depth = next(index for index, layer in enumerate(LAYERS) if part in layer)
         assert ours <= set().union(*LAYERS[: depth + 1])
-    if path != COMPAT:
+    if path not in COMPAT:
         assert not [n for n in names if n.startswith(("tensorflow.python", "tensorflow.core"))]
 
 
@@ -78,7 +78,7 @@ def foreign_private_names(path):
 
 
 def test_no_module_uses_anothers_private_attributes():
-    found = {path.name: foreign_private_names(path) for path in SOURCES if path != COMPAT}
+    found = {path.name: foreign_private_names(path) for path in SOURCES if path not in COMPAT}
     assert {name: names for name, names in found.items() if names} == {}
 
 
@@ -95,14 +95,12 @@ def users(pattern, paths=CORE):
 
 
 def test_one_module_edits_finished_ops():
-    assert users(r"compat\.set_(input|control_inputs|attr|device)\b", SOURCES) == {
-        "_graph/edits.py"
-    }
+    assert users(r"compat\.set_(input|control_inputs|attr|device)\b", SOURCES) == {"_tf/edits.py"}
 
 
 def test_only_peers_ask_whether_there_is_a_group():
     assert users(r"group is (not )?None|if (not )?(self\._)?group:|group: Any|size [>=]=? 1") == {
-        "_merging/peers.py"
+        "_reduce/peers.py"
     }
 
 
@@ -114,14 +112,13 @@ def test_the_step_runs_nothing_and_the_run_builds_nothing():
     def folder(name):
         return sorted((PACKAGE / name).glob("*.py"))
 
-    assert users(r"\.run\(|\bSession\b[^.]", folder("_step")) == set()
+    assert users(r"\.run\(|\bSession\b[^.]", folder("_train/step")) == set()
     # Of TensorFlow's functions, these few build no op.
-    building = (
-        r"\btf\.(?!io\.|train\.\w*checkpoint|Event|Summary|RunMeta|TensorShape|as_dtype)[\w.]+\("
-    )
-    assert users(building, folder("_run")) == set()
+    harmless = r"io\.|train\.\w*checkpoint|Event|Summary|RunMeta|TensorShape|as_dtype|make_"
+    building = rf"\btf\.(?!{harmless})[\w.]+\("
+    assert users(building, folder("_train/run") + folder("_train/saving")) == set()
 
 
 def test_no_folder_has_more_than_20_files():
-    sizes = collections.Counter(path.parent.name for path in PACKAGE.rglob("*.py"))
+    sizes = collections.Counter(path.parent for path in PACKAGE.rglob("*.py"))
     assert {name: size for name, size in sizes.items() if size > 20} == {}

@@ -55,6 +55,7 @@ class Trainer:
         global_step=None,
         after_update=None,
         loss_scale=None,  # Changes nothing but rounding.
+        whole_batch=True,  # Nor does this, on one device.
     ):
         self._batch_size = batch_size
         self._inputs = {

@@ -1,4 +1,4 @@
-"""Runs the blocks of docs/recipes.rst, on multigpu_tf or on the one-device oracle."""
+"""Runs the recipes, and those of further.rst, on multigpu_tf or on the one-device oracle."""
 
 import functools
 import importlib.util
@@ -16,9 +16,10 @@ from tests.support import KERAS_3
 v1 = tf.compat.v1
 VERSION = tuple(int(part) for part in tf.__version__.split(".")[:2])
 
-_PAGE = "docs/recipes.rst"
-_TITLES = re.findall(r"^(.+)\n[-~]{4,}$", (ROOT / _PAGE).read_text(encoding="utf-8"), re.M)
-SETUP, FIT, *_BLOCKS = code_blocks(_PAGE)
+_PAGES = ["docs/recipes.rst", "tests/recipes/further.rst"]
+_TEXT = "".join((ROOT / page).read_text(encoding="utf-8") for page in _PAGES)
+_TITLES = re.findall(r"^(.+)\n[-~]{4,}$", _TEXT, re.M)
+SETUP, FIT, *_BLOCKS = (block for page in _PAGES for block in code_blocks(page))
 RECIPES = dict(zip(_TITLES[1:], _BLOCKS))
 assert len(RECIPES) == len(_BLOCKS) == len(_TITLES) - 1, "one block a section, and two in Setup"
 

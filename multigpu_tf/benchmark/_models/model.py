@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Iterator, NamedTuple, Sequence, Tuple
+from typing import TYPE_CHECKING, Callable, Iterator, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
@@ -38,6 +38,8 @@ class Model:
     optimizer = "adam"
     input_dtype = "float32"
     label_shape: Shape = ()
+    # A peer may put its own in place of the fused op.
+    batch_norm: Callable[[Tensor, Tensor, Tensor], Sequence[Tensor]] | None = None
 
     def __init__(self, row_shape: Shape, classes: int, width: int, batch_size: int, steps: int):
         self.row_shape = row_shape

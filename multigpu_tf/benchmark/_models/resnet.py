@@ -1,4 +1,4 @@
-"""Residual networks. Batch norm is the fused kernel, on each tower's own rows."""
+"""Residual networks. Batch norm is the fused op, as slim and Keras 2 build it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from tensorflow import Tensor
 
 
-class _Convolution(NamedTuple):
+class Convolution(NamedTuple):
     size: int
     inputs: int
     outputs: int
@@ -19,8 +19,8 @@ class _Convolution(NamedTuple):
 
 
 class _Block(NamedTuple):
-    branch: list[_Convolution]
-    shortcut: list[_Convolution]  # Empty where the block keeps its input's shape.
+    branch: list[Convolution]
+    shortcut: list[Convolution]  # Empty where the block keeps its input's shape.
 
 
 class ResNet(Model):
@@ -56,33 +56,34 @@ class ResNet(Model):
 
         statistics: list[Tensor] = []
 
-        def chain(x: Tensor, convolutions: Sequence[_Convolution]) -> Tensor:
+        def chain(x: Tensor, convolutions: Sequence[Convolution]) -> Tensor:
             for index, convolution in enumerate(convolutions):
                 x = tf.nn.relu(x) if index else x
                 x = tf.nn.conv2d(x, next(weights), convolution.stride, "SAME")
-                x, *moments = tf.compat.v1.nn.fused_batch_norm(x, next(weights), next(weights))
+                normalize = self.batch_norm or tf.compat.v1.nn.fused_batch_norm
+                x, *moments = normalize(x, next(weights), next(weights))
                 statistics.extend(moments)
             return x
 
         # Strides and shortcuts are the same at every width.
-        x = tf.nn.relu(chain(x, [self._stem(self.width)]))
+        x = tf.nn.relu(chain(x, [self.stem(self.width)]))
         if self.imagenet:
             x = tf.nn.max_pool2d(x, 3, 2, "SAME")
-        for block in self._blocks(self.width):
+        for block in self.stack(self.width):
             x = tf.nn.relu(chain(x, block.branch) + chain(x, block.shortcut))
         return Forward(cross_entropy(dense(weights, tf.reduce_mean(x, [1, 2])), y), statistics)
 
-    def _convolutions(self, width: int) -> Iterator[_Convolution]:
-        yield self._stem(width)
-        for block in self._blocks(width):
+    def _convolutions(self, width: int) -> Iterator[Convolution]:
+        yield self.stem(width)
+        for block in self.stack(width):
             yield from block.branch + block.shortcut
 
-    def _stem(self, width: int) -> _Convolution:
+    def stem(self, width: int) -> Convolution:
         side, _, channels = self.row_shape
         size, stride = (7, 2) if self.imagenet else (3, 1)
-        return _Convolution(size, channels, width, stride, side // stride)
+        return Convolution(size, channels, width, stride, side // stride)
 
-    def _blocks(self, width: int) -> Iterator[_Block]:
+    def stack(self, width: int) -> Iterator[_Block]:
         inputs, side = width, self.row_shape[0] // (4 if self.imagenet else 1)
         for stage, count in enumerate(self.blocks):
             inner = width * 2**stage
@@ -92,15 +93,15 @@ class ResNet(Model):
                 before, side = side, side // stride
                 if self.imagenet:
                     branch = [
-                        _Convolution(1, inputs, inner, 1, before),
-                        _Convolution(3, inner, inner, stride, side),
-                        _Convolution(1, inner, outputs, 1, side),
+                        Convolution(1, inputs, inner, 1, before),
+                        Convolution(3, inner, inner, stride, side),
+                        Convolution(1, inner, outputs, 1, side),
                     ]
                 else:
                     branch = [
-                        _Convolution(3, inputs, inner, stride, side),
-                        _Convolution(3, inner, outputs, 1, side),
+                        Convolution(3, inputs, inner, stride, side),
+                        Convolution(3, inner, outputs, 1, side),
                     ]
-                shortcut = _Convolution(1, inputs, outputs, stride, side)
+                shortcut = Convolution(1, inputs, outputs, stride, side)
                 yield _Block(branch, [shortcut] if inputs != outputs else [])
                 inputs = outputs

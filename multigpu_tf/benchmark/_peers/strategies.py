@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import json
 import math
 import os
@@ -43,8 +44,13 @@ class Mirrored(Runner):
         xla: bool = False,
         threads: tuple[int, int] = (0, 0),
         tables: str = "gathered",
+        sync: bool = False,
+        whole_loop: bool = False,
     ) -> None:
         super().__init__(workload)
+        if whole_loop and (towers > 1 or workload.tables()):
+            raise Skipped("XLA compiles a loop for one device, and has no sparse update")
+        self.sync = sync
         if not hasattr(tf.distribute.Strategy, "distribute_datasets_from_function"):
             raise Skipped(f"TensorFlow {tf.__version__} is too old for this peer")
         tf.config.threading.set_intra_op_parallelism_threads(threads[0])
@@ -70,6 +76,9 @@ class Mirrored(Runner):
             else self._gradients
         )
         self.loop = tf.function(self._loop, autograph=False)
+        self.steps = self._steps
+        if whole_loop:
+            self.steps = tf.function(self._steps, jit_compile=True, autograph=False)
 
     def make_strategy(self, towers: int) -> Any:
         if gpus():
@@ -100,9 +109,11 @@ class Mirrored(Runner):
         self, weights: list[tf.Tensor], x: tf.Tensor, y: tf.Tensor
     ) -> tuple[list[tf.Tensor], Sequence[tf.Tensor]]:
         """``weights`` ends with the rows in use, so that XLA never sees a whole table."""
+        network = copy.copy(self.workload.network)
+        network.batch_norm = _synchronised_batch_norm if self.sync else None
         with tf.GradientTape() as tape:
             tape.watch(weights)
-            losses, statistics = self.workload.network.forward(iter(weights), x, y)
+            losses, statistics = network.forward(iter(weights), x, y)
             loss = tf.reduce_sum(losses) / self.workload.batch_size
         return tape.gradient(loss, weights), statistics
 
@@ -179,16 +190,17 @@ class Mirrored(Runner):
             with tf.device(table.variable.device):
                 table.apply_rows(tf.concat(local(ids), 0), tf.concat(local(rows), 0))
 
+    def _steps(self, batches: dict[str, Any], beta_powers: Any) -> Any:
+        def step(index: Any, powers: Any) -> Any:
+            self._step(batches, index, powers)
+            return index + 1, (powers[0] * BETAS[0], powers[1] * BETAS[1])
+
+        steps = self.workload.steps
+        return tf.while_loop(lambda index, _: index < steps, step, (0, beta_powers))[1]
+
     def _loop(self, epochs: Any, data: Any, beta_powers: Any) -> Any:
         def epoch(count: Any, powers: Any) -> Any:
-            batches = self.strategy.run(self._shuffled_batches, (data,))
-
-            def step(index: Any, powers: Any) -> Any:
-                self._step(batches, index, powers)
-                return index + 1, (powers[0] * BETAS[0], powers[1] * BETAS[1])
-
-            steps = self.workload.steps
-            return count + 1, tf.while_loop(lambda index, _: index < steps, step, (0, powers))[1]
+            return count + 1, self.steps(self.strategy.run(self._shuffled_batches, (data,)), powers)
 
         return tf.while_loop(lambda count, _: count < epochs, epoch, (0, beta_powers))[1]
 
@@ -261,6 +273,18 @@ class MultiWorkerMirrored(Mirrored):
                 stacklevel=1,
             )
         return strategy
+
+
+def _synchronised_batch_norm(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor) -> list[tf.Tensor]:
+    """As Keras's ``synchronized=True`` has it, but with one all-reduce in place of three."""
+    count = x.shape[:3].num_elements()
+    sums = [tf.reduce_sum(each, [0, 1, 2]) for each in (x, tf.square(x))]
+    own = tf.stack([*sums, tf.fill(scale.shape, float(count))])
+    total, squares, count = tf.unstack(tf.distribute.get_replica_context().all_reduce("sum", own))
+    mean = total / count
+    variance = squares / count - tf.square(mean)
+    y = tf.nn.batch_normalization(x, mean, variance, offset, scale, 1e-3)
+    return [y, mean, variance * count / (count - 1)]
 
 
 def _keep_to_loopback(port: int) -> bool:

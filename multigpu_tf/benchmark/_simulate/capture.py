@@ -1,4 +1,4 @@
-"""Builds a real ``Trainer``, and traces its step."""
+"""Traces a step: a real ``Trainer``'s, or that of the plain graph that it is compared with."""
 
 from __future__ import annotations
 
@@ -17,7 +17,17 @@ import tensorflow as tf
 import multigpu_tf as mg
 
 from .._ours import tower_fn
-from .._runner import gpus, load_first_weights, optimizer, v1
+from .._runner import (
+    forward,
+    get_variables,
+    gpus,
+    load_first_weights,
+    move_averages,
+    optimizer,
+    peer_config,
+    placeholders,
+    v1,
+)
 from .._workloads import Workload
 from . import runs
 from .partitions import Unrolled
@@ -71,10 +81,7 @@ def step(
     so that all the steps that will be compared are of one kind. With ``address`` this is one of two
     ranks, of which the second only keeps the first company, on one CPU device.
     """
-    kind = "GPU" if len(gpus()) >= most_towers and not rank else "CPU"
-    if kind == "CPU":
-        tf.config.experimental.set_visible_devices([], "GPU")
-    names = [f"{kind}:{index}" for index in range(1 if rank else towers)]
+    names = _device_names(1 if rank else towers, not rank and len(gpus()) >= most_towers)
     devices = [f"/{name.lower()}" for name in names]
     build = _import(model) if isinstance(model, str) else _builder(model, method)
     with tf.Graph().as_default(), contextlib.ExitStack() as stack:
@@ -88,26 +95,62 @@ def step(
             group = stack.enter_context(joining)
             trainer, data = _checked(build(group.devices, 2 * rows * towers, group=group))
             sess = group.session()
-        tracer, variables = _Tracer(stack.enter_context(sess)), v1.trainable_variables()
+        tracer = _Tracer(stack.enter_context(sess))
         if isinstance(model, str):
             sess.run([v1.global_variables_initializer(), v1.local_variables_initializer()])
             sess.run(v1.tables_initializer())
         else:
             load_first_weights(sess, model)
-        fewer = traced_rows // 2
-        counts = [traced_rows, fewer] if traced_rows < rows else [rows]
+        counts = _traced_counts(rows, traced_rows)
         traces = [_trace(tracer, trainer, data, count * towers, rank) for count in counts]
-    if rank:
-        return None
-    trace, *smaller = filter(None, traces)
+        return None if rank else _step(list(filter(None, traces)), counts, rows, names)
+
+
+def original(model: Workload, most_towers: int, rows: int, traced_rows: int) -> Step:
+    """The step of a model of ours on one device, written without this library."""
+    names = _device_names(1, len(gpus()) >= most_towers)
+    counts = _traced_counts(rows, traced_rows)
+    data = dataclasses.replace(model, batch_size=counts[0], steps=1).data()
+    with tf.Graph().as_default(), tf.device(f"/{names[0].lower()}"):
+        (x, y), (weights, averages) = placeholders(model, None), get_variables(model)
+        losses, statistics = forward(model, weights, x, y)
+        update = optimizer(model).minimize(tf.reduce_mean(losses))
+        fetches, traces = [update, move_averages(averages, statistics)], []
+        options = v1.RunOptions(trace_level=v1.RunOptions.FULL_TRACE, output_partition_graphs=True)
+        with v1.Session(config=peer_config(1, (0, 0))) as sess:
+            load_first_weights(sess, model)
+            for count in counts:
+                metadata = v1.RunMetadata()
+                sess.run(fetches, {x: data["x"][:count], y: data["y"][:count]}, options, metadata)
+                nodes = [node for graph in metadata.partition_graphs for node in graph.node]
+                fed = {node.name for node in nodes if node.op == "_Arg"}
+                traces.append(_Trace(metadata, fed, "the original graph"))
+        return _step(traces, counts, rows, names)
+
+
+def _device_names(count: int, on_gpus: bool) -> list[str]:
+    if not on_gpus:
+        tf.config.experimental.set_visible_devices([], "GPU")
+    return [f"{'GPU' if on_gpus else 'CPU'}:{index}" for index in range(count)]
+
+
+def _traced_counts(rows: int, traced_rows: int) -> list[int]:
+    return [traced_rows, traced_rows // 2] if traced_rows < rows else [rows]
+
+
+def _step(traces: list[_Trace], counts: list[int], rows: int, names: list[str]) -> Step:
+    """The default graph's step at ``rows`` a tower, from its traces at ``counts``."""
+    trace, *smaller = traces
     ran = runs.read(trace.metadata)
     for small in smaller:
-        further = (rows - traced_rows) / (traced_rows - fewer)
+        further = (rows - counts[0]) / (counts[0] - counts[1])
         ran = runs.extrapolate(runs.read(small.metadata), ran, further)
+    variables = v1.trainable_variables()
     handles = [variable.op.name for variable in variables]
-    unrolled = Unrolled(trace.metadata.partition_graphs, ran, trace.input_ops, handles)
+    functions = v1.get_default_graph().as_graph_def().library.function
+    unrolled = Unrolled(trace.metadata.partition_graphs, ran, trace.input_ops, handles, functions)
     size = sum(each.shape.num_elements() * each.dtype.base_dtype.size for each in variables)
-    return Step(unrolled.work, names, rows * towers, size, sorted(unrolled.opaque), trace.path)
+    return Step(unrolled.work, names, rows * len(names), size, sorted(unrolled.opaque), trace.path)
 
 
 def _trace(
@@ -131,18 +174,8 @@ def _trace(
 def _builder(workload: Workload, method: str) -> Builder:
     def build(devices: list[str], batch_size: int, **group: Any) -> tuple[mg.Trainer, Batch]:
         data = dataclasses.replace(workload, batch_size=batch_size, steps=1).data()
-        tower = tower_fn(workload)
-        trainer = mg.Trainer(
-            tower,
-            optimizer(workload),
-            data,
-            batch_size,
-            devices,
-            method=method,
-            whole_batch=False,
-            **group,
-        )
-        return trainer, data
+        arguments = tower_fn(workload), optimizer(workload), data, batch_size, devices
+        return mg.Trainer(*arguments, method=method, **group), data
 
     return build
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 from typing import Any, Sequence
 
 from .. import _lineup, _real_scaling
@@ -14,6 +15,8 @@ from .study import Study
 
 
 def simulate(flags: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
+    # CPU devices stand in for GPUs, which have none of oneDNN's kernels and fusions.
+    os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
     given = {field: getattr(flags, field) for field in Hardware._fields}
     overrides = {field: value for field, value in given.items() if value is not None}
     hardware = {name: PRESETS[name]._replace(**overrides) for name in flags.simulate}
@@ -52,10 +55,10 @@ def _simulate(
     )
     for name in flags.model:
         model = name if ":" in name else Workload.named(name, flags.width)
-        rows = flags.tower_rows, flags.traced_rows
-        study = Study(
-            model, tower_counts, *rows, flags.method or "auto", flags.timeout, host_counts, network
-        )
+        method = flags.method or "auto"
+        options = flags.tower_rows, flags.traced_rows, method, flags.timeout, host_counts, network
+        # A calibration sets each simulated step beside a measured Trainer's.
+        study = Study(model, tower_counts, *options, against_original=not flags.calibrate)
         try:
             simulations.append(study.run(hardware))
         except Failed as error:

@@ -18,6 +18,8 @@ _FREE = re.compile(
     r"|(Variable)?ShapeN?|Size|Rank|Stack(Push|Pop)?V2|TensorArray(Read|Write|Grad|Size)?V3"
     r"|TensorList(PushBack|PopBack|GetItem|SetItem|Reserve|Length)|EmptyTensorList"
 )
+# So do these, where their result is as large as their input.
+_MAY_FORWARD = re.compile(r"Pad(V2)?|(Strided)?Slice")
 _READS_PART = re.compile(r"(Resource)?Gather(V2|Nd)?|(_Mkl)?(Strided)?Slice|ZerosLike|OnesLike")
 _PRODUCT = re.compile(r"(_Mkl)?(Native)?_?(Fused)?(Batch)?MatMul(V\d)?")
 _OPAQUE = re.compile(r"PartitionedCall|Xla|^(Stateless)?(While|If|Case)$|PyFunc|LSTM|GRU|RNN")
@@ -43,12 +45,23 @@ class Value(NamedTuple):
 def is_free(op: str, inputs: Sequence[Value], outputs: Sequence[Value]) -> bool:
     values = [*inputs, *outputs]
     about_shapes = all(v.dtype in ("int32", "bool") and v.size <= _HOST_BYTES for v in values)
-    return bool(_FREE.fullmatch(op)) or (bool(values) and about_shapes)
+    forwards = bool(_MAY_FORWARD.fullmatch(op)) and inputs[:1] == outputs[:1]
+    return bool(_FREE.fullmatch(op)) or forwards or (bool(values) and about_shapes)
 
 
 def is_opaque(op: str) -> bool:
     """Whether the op hides arithmetic that ``flops`` does not count."""
     return bool(_OPAQUE.search(op))
+
+
+def fused_launches(body: Sequence[str]) -> int | None:
+    """The kernels that XLA makes of these ops: one, and one more for each sum.
+
+    They read their inputs and write their results once. None if the ops also multiply matrices.
+    """
+    if any(is_opaque(op) or re.search("MatMul|Einsum|Conv[23]", op) for op in body):
+        return None
+    return 1 + sum(op in ("Sum", "Mean") for op in body)
 
 
 def flops(
@@ -67,7 +80,9 @@ def flops(
     return 0.0
 
 
-def memory_bytes(op: str, inputs: Sequence[Value], outputs: Sequence[Value]) -> float:
+def memory_bytes(
+    op: str, inputs: Sequence[Value], outputs: Sequence[Value], is_training: bool = True
+) -> float:
     """The bytes that the kernel reads and writes."""
     if "BatchNorm" in op or "Pool" in op:
         outputs = outputs[:1]  # The others are scratch space, which differs by kind of device.
@@ -75,7 +90,7 @@ def memory_bytes(op: str, inputs: Sequence[Value], outputs: Sequence[Value]) -> 
     read, written = (sum(value.size for value in values) for values in (inputs, outputs))
     if _READS_PART.fullmatch(op):
         return 2 * written
-    if "BatchNorm" in op:  # One pass for the statistics, and one to apply them.
+    if "BatchNorm" in op and is_training:  # One pass for the statistics, and one to apply them.
         return 2 * read + written
     # An update reads and writes as much of each variable and slot as its gradient covers.
     variables = sum(value.dtype == "resource" for value in inputs)

@@ -24,10 +24,10 @@ class Hardware(NamedTuple):
     link_speed: float  # GB/s out of one device, and at the same time into it.
     link_us: float  # From a transfer's last byte leaving to its arrival.
 
-    def op_seconds(self, flops: float, size: float, half: bool) -> float:
+    def op_seconds(self, flops: float, size: float, half: bool, launches: int = 1) -> float:
         """A kernel is bound by arithmetic or by memory, whichever takes longer."""
         arithmetic = flops / (1e12 * (self.half_tflops if half else self.tflops))
-        return 1e-6 * self.op_us + max(arithmetic, size / (1e9 * self.memory_speed))
+        return 1e-6 * self.op_us * launches + max(arithmetic, size / (1e9 * self.memory_speed))
 
     def route(self, source: str, destination: str, size: float) -> Route:
         """A shared switch or a network card would be one more resource on the routes through it."""

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import bisect
 from collections import defaultdict
-from typing import Iterable, NamedTuple, Sequence
+from typing import Any, Iterable, NamedTuple, Sequence
 
 import tensorflow as tf
 
@@ -48,7 +48,10 @@ class Unrolled:
         runs: Runs,
         input_ops: Iterable[str],
         variables: Iterable[str],
+        functions: Iterable[Any] = (),
     ) -> None:
+        """``functions`` holds the definition of each function that the graphs may call."""
+        self._bodies = {f.signature.name: [node.op for node in f.node_def] for f in functions}
         self._nodes = {node.name: node for graph in graphs for node in graph.node}
         self._sends = {_channel(node): node for node in self._nodes.values() if node.op in _SENDS}
         self._runs = runs
@@ -107,15 +110,19 @@ class Unrolled:
             return Collective(inputs[0].size, needs, self._key(node) if may_be_gradient else None)
         if node.name in self._staged or costs.is_free(node.op, inputs, outputs):
             return Wait(needs)
-        if costs.is_opaque(node.op):
+        is_compiled = "_XlaMustCompile" in node.attr and "f" in node.attr
+        body = self._bodies.get(node.attr["f"].func.name) if is_compiled else None
+        launches = costs.fused_launches(body) if body else None
+        if launches is None and costs.is_opaque(node.op):
             self.opaque.add(node.op)
         attributes = {key: value.s.decode("latin1") or value.b for key, value in node.attr.items()}
         return Kernel(
             short(node.device),
             costs.flops(node.op, attributes, inputs, outputs),
-            costs.memory_bytes(node.op, inputs, outputs),
+            costs.memory_bytes(node.op, inputs, outputs, bool(attributes.get("is_training", True))),
             needs,
             any(value.dtype in ("float16", "bfloat16") for value in inputs),
+            launches or 1,
         )
 
     def _key(self, collective: tf.compat.v1.NodeDef) -> int | None:

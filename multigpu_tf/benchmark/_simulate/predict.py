@@ -71,7 +71,8 @@ def _tasks(step: Step, hardware: Hardware, hosts: int, network: Network) -> list
 def _task(work: Work, step: Step, hardware: Hardware) -> Task:
     if isinstance(work, Kernel):
         own = hardware if work.device in step.towers else HOST
-        return Task((work.device,), own.op_seconds(work.flops, work.size, work.half), work.needs)
+        seconds = own.op_seconds(work.flops, work.size, work.half, work.launches)
+        return Task((work.device,), seconds, work.needs)
     if isinstance(work, Transfer):
         between_towers = work.source in step.towers and work.destination in step.towers
         own = hardware if between_towers else HOST

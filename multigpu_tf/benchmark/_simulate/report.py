@@ -49,6 +49,8 @@ def simulation_text(simulation: dict[str, Any]) -> str:
         lines.append(
             "  Between hosts: {communication} on {speed:g} Gbit/s".format(**simulation["network"])
         )
+    if len(graphs) > 1 and graphs[0]["path"]:
+        lines.append(f"  What ran on one device: {graphs[0]['path']}")
     if graphs[-1]["path"]:
         lines.append(f"  What ran with the most towers: {graphs[-1]['path']}")
     opaque = sorted({op for graph in graphs for op in graph["opaque_ops"]})

@@ -11,6 +11,7 @@ class Kernel(NamedTuple):
     size: float  # Bytes read and written.
     needs: Sequence[int] = ()  # Places in ``Step.work``.
     half: bool = False  # Whether it multiplies in float16 or bfloat16.
+    launches: int = 1  # A compiled call may start several kernels.
 
 
 class Transfer(NamedTuple):

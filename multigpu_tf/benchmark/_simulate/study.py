@@ -24,18 +24,21 @@ class Study(NamedTuple):
     timeout: float
     host_counts: Sequence[int] = ()  # Each host has the most towers.
     network: Network = USUAL_NETWORK
+    against_original: bool = True  # Whether one device runs the plain graph, and not a Trainer.
 
     def run(self, hardware: Mapping[str, Hardware]) -> dict[str, Any]:
         rows, traced_rows = self._rows()
         most = self.tower_counts[-1]
-        shared = dict(
-            model=self.model,
-            most_towers=most,
-            rows=rows,
-            traced_rows=traced_rows,
-            method=self.method,
-        )
-        steps = [run_apart(_CAPTURE, self.timeout, towers=n, **shared) for n in self.tower_counts]
+        sizes = dict(model=self.model, most_towers=most, rows=rows, traced_rows=traced_rows)
+        shared = dict(sizes, method=self.method)
+        # Of a user's model there is only the Trainer, which on one device runs the user's own ops.
+        is_plain = self.against_original and not isinstance(self.model, str)
+        steps = [
+            run_apart("_simulate.capture.original", self.timeout, **sizes)
+            if towers == 1 and is_plain
+            else run_apart(_CAPTURE, self.timeout, towers=towers, **shared)
+            for towers in self.tower_counts
+        ]
         cases = [(step, 1) for step in steps]
         if self.host_counts:
             # The first of two real ranks stands for each host.

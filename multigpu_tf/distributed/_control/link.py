@@ -16,7 +16,7 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any, Iterator
 
-from multigpu_tf.distributed._control.secret import Secret
+from multigpu_tf.distributed._control.secret import ADVICE, Secret
 
 _MAX_MESSAGE_BYTES = 1 << 24
 
@@ -41,13 +41,13 @@ class Link:
         self._sending, self._closing = threading.Lock(), threading.Lock()
         _OPEN.add(self)
 
-    def shake_hands(self, secret: Secret, door: int, is_caller: bool, deadline: float) -> None:
+    def shake_hands(self, secret: Secret, port: int, is_caller: bool, deadline: float) -> None:
         """Each end proves that it has the secret, the caller first.
 
-        ``door`` says which of the job's ports this is. With a key for each port and direction, a
+        ``port`` says which of the job's ports this is. With a key for each port and direction, a
         stranger who holds one of the ports cannot pass a rank's proof on as its own.
         """
-        callers, listeners = secret.key(f"caller {door}"), secret.key(f"listener {door}")
+        callers, listeners = secret.key(f"caller {port}"), secret.key(f"listener {port}")
         with self._until(deadline):
             try:
                 if is_caller:
@@ -57,7 +57,9 @@ class Link:
                     deliver_challenge(self._connection, callers)
                     answer_challenge(self._connection, listeners)
             except AuthenticationError:
-                raise Refused("it has another token, or belongs to another job") from None
+                raise Refused(
+                    f"it has another token, or belongs to another job. {ADVICE}"
+                ) from None
 
     def send(self, message: dict[str, Any]) -> None:
         """Never raises: the loss of the peer shows in ``receive``."""

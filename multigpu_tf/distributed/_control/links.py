@@ -7,9 +7,9 @@ import socket
 import time
 from typing import Any
 
-from multigpu_tf.distributed._control.door import Caller, Door
 from multigpu_tf.distributed._control.link import Link, Refused, seconds_until
-from multigpu_tf.distributed._control.secret import Secret
+from multigpu_tf.distributed._control.listener import Caller, Listener
+from multigpu_tf.distributed._control.secret import ADVICE, Secret
 from multigpu_tf.distributed._environment import Address, Place
 from multigpu_tf.distributed._errors import GroupError, name_ranks
 
@@ -69,15 +69,15 @@ class Links:
 
     def _accept_all(self) -> None:
         deadline = time.monotonic() + self._timeout
-        with contextlib.closing(Door(self._addresses, self._secret)) as door:
+        with contextlib.closing(Listener(self._addresses, self._secret)) as listener:
             while len(self.peers) < self.size - 1:
-                caller = door.next_caller(deadline)
+                caller = listener.next_caller(deadline)
                 if caller is None:
                     absent = set(range(1, self.size)) - set(self.peers)
-                    refused = "; a caller with another token or job was refused"
+                    refused = f"; a caller with another token or job was refused. {ADVICE}"
                     raise self._give_up(
-                        f"{name_ranks(absent)} of {self.size} did not join at {door.address} "
-                        f"within {self._timeout:g} s{refused if door.has_refused else ''}"
+                        f"{name_ranks(absent)} of {self.size} did not join at {listener.address} "
+                        f"within {self._timeout:g} s{refused if listener.has_refused else ''}"
                     )
                 self._admit(caller)
 
@@ -100,14 +100,14 @@ class Links:
         deadline = time.monotonic() + self._timeout
         problem: OSError | None = None
         while problem is None or time.monotonic() < deadline:
-            for door, address in enumerate(self._addresses):
+            for index, address in enumerate(self._addresses):
                 try:
-                    return self._call(door, address, deadline)
+                    return self._call(index, address, deadline)
                 except OSError as error:
                     self.close()
                     # A refusal says more than whatever comes after it.
                     if not isinstance(problem, Refused) and (
-                        door == 0 or isinstance(error, Refused)
+                        index == 0 or isinstance(error, Refused)
                     ):
                         problem = error
             time.sleep(_RETRY_SECONDS)
@@ -115,10 +115,10 @@ class Links:
             f"rank 0 did not answer at {self._addresses[0]} within {self._timeout:g} s: {problem}"
         )
 
-    def _call(self, door: int, address: Address, deadline: float) -> None:
+    def _call(self, index: int, address: Address, deadline: float) -> None:
         link = self.peers[0] = Link(socket.create_connection(address, seconds_until(deadline)))
         soon = time.monotonic() + min(_HANDSHAKE_SECONDS, seconds_until(deadline))
-        link.shake_hands(self._secret, door, True, soon)
+        link.shake_hands(self._secret, index, True, soon)
         link.send({"rank": self.rank, "size": self.size})
         answer = link.receive(deadline + _VERDICT_SECONDS)
         if "failed" in answer:

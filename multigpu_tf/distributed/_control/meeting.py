@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 import socket
 
-from multigpu_tf._devices.names import usable_cores
+from multigpu_tf._tf.devices import usable_cores
 from multigpu_tf.distributed import _gpus, _sockets
-from multigpu_tf.distributed._control.door import is_loopback
 from multigpu_tf.distributed._control.links import Links
+from multigpu_tf.distributed._control.listener import is_loopback
 from multigpu_tf.distributed._environment import LOOPBACK, Address, Place
 
 
@@ -16,6 +16,7 @@ from multigpu_tf.distributed._environment import LOOPBACK, Address, Place
 class Layout:
     servers: list[Address]
     one_host: bool
+    is_translated: bool  # whether rank 0 sees some rank under another address than its own
     local_rank: int
     # How many GPUs each of the ranks that see this rank's GPUs wants, and which of them we are.
     gpus_wanted: list[int | None]
@@ -26,11 +27,14 @@ class Layout:
 
 def meet(links: Links, place: Place, port: int, gpus_wanted: int | None) -> Layout:
     connection = next(iter(links.peers.values())).socket
-    near, far = _sockets.own_host(connection), _sockets.peer_of(connection).host
+    near, far = _sockets.own_address(connection).host, _sockets.peer_of(connection).host
+    # Rank 0 gives the far end of each link, and the others the near end of theirs.
+    end = _sockets.own_address if place.rank else _sockets.peer_of
     entries = links.exchange(
         {
             "host": place.own_address.host if place.own_address else near,
             "port": port,
+            "link_ends": [end(link.socket) for _, link in sorted(links.peers.items())],
             "beside_rank_0": place.rank == 0 or near == far or is_loopback(near),
             "machine": socket.gethostname(),
             "local_rank": place.local_rank,
@@ -63,6 +67,8 @@ def meet(links: Links, place: Place, port: int, gpus_wanted: int | None) -> Layo
     return Layout(
         servers=servers,
         one_host=one_host,
+        is_translated=list(map(list, entries[0]["link_ends"]))
+        != [list(e["link_ends"][0]) for e in entries[1:]],
         local_rank=own["local_rank"],
         gpus_wanted=[entry["gpus_wanted"] for entry in rivals],
         gpu_position=rivals.index(own),

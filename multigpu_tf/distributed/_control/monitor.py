@@ -24,8 +24,14 @@ _ANSWER_SECONDS = 2.0
 
 
 class Monitor:
-    def __init__(self, links: Links, timeout: float, abort: Callable[[], None]) -> None:
-        """``abort`` is called once, from another thread, after the group has failed."""
+    def __init__(
+        self, links: Links, timeout: float, abort: Callable[[], None], admit: Callable[[Any], None]
+    ) -> None:
+        """``abort`` is called once, from another thread, after the group has failed.
+
+        ``admit`` gets what any rank passes to ``name_connections``.
+        """
+        self._admit = admit
         self.failure: str | None = None
         self._links, self._timeout, self._abort = links, timeout, abort
         self._changed = threading.Condition()
@@ -51,6 +57,9 @@ class Monitor:
         else:
             # The caller is on the list of waits, so this ends by the timeout.
             self._wait_for(lambda: self._over() or self._ready == self._links.size - 1, None)
+
+    def name_connections(self, connections: Any) -> None:
+        self._announce({"connections": connections})
 
     def fail(self, reason: str) -> None:
         self._announce({"failed": reason})
@@ -101,6 +110,8 @@ class Monitor:
             elif "left" in message:
                 rank = message["left"]
                 self._left[rank] = (time.monotonic(), f"rank {rank} {message['why']}")
+            elif "connections" in message:
+                self._admit(message["connections"])
             elif "present" in message:
                 self._answers[message["present"]] = message["waiting"]
                 self._answer_roll_call()

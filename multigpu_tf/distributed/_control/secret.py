@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import hmac
 import os
+import secrets
+import tempfile
+from pathlib import Path
 
 VARIABLE = "MULTIGPU_TF_TOKEN"
 # Versions that cannot understand each other get different keys.
-_PROTOCOL = "multigpu_tf/2"
+_PROTOCOL = "multigpu_tf/3"
+ADVICE = f"Ranks that share no home folder need one secret in {VARIABLE}."
+_FILE = Path("~/.multigpu_tf/token")
 
 
 def find_token(token: str | bytes | None) -> bytes | None:
@@ -23,25 +29,49 @@ def find_token(token: str | bytes | None) -> bytes | None:
     return token.encode("utf-8", "surrogateescape") if isinstance(token, str) else token
 
 
-class Secret:
-    """A job's id and its token. Without a token, it keeps out only those who come by mistake."""
+def users_token() -> bytes:
+    """A random one in the user's home, made on first use."""
+    try:
+        path = _FILE.expanduser()
+        if not path.exists():
+            _create(path)
+        status, token = path.stat(), path.read_bytes().strip()
+    except (OSError, RuntimeError) as error:
+        raise OSError(f"cannot keep a secret in {_FILE} ({error}). Set {VARIABLE}.") from None
+    is_exposed = os.name == "posix" and (status.st_mode & 0o077 or status.st_uid != os.geteuid())
+    if is_exposed or not token:
+        problem = "is open to other users" if token else "is empty"
+        raise OSError(f"{path} {problem}. Delete it, so that a new one is made, or set {VARIABLE}.")
+    return token
 
-    def __init__(self, token: bytes | None = None, job: str = "") -> None:
-        self._root = _digest(token or b"", ascii((_PROTOCOL, job)).encode())
-        # A signature that anyone could make is not worth its time.
-        self._signing_key = self.key("data") if token else None
+
+def _create(path: Path) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent) as file:
+        file.write(secrets.token_hex().encode() + b"\n")
+        file.flush()
+        os.fsync(file.fileno())
+        # Of ranks that start at once, the first to link wins, and all read its whole file.
+        with contextlib.suppress(FileExistsError):
+            os.link(file.name, path)
+
+
+class Secret:
+    """A job's id and its token."""
+
+    def __init__(self, token: bytes, job: str = "") -> None:
+        self._root = _digest(token, ascii((_PROTOCOL, job)).encode())
+        self._signing_key = self.key("data")
 
     def key(self, purpose: str) -> bytes:
         """A proof made with one purpose's key is useless for any other."""
         return _digest(self._root, purpose.encode())
 
     def sign(self, data: bytes) -> bytes:
-        return data if self._signing_key is None else data + _digest(self._signing_key, data)
+        return data + _digest(self._signing_key, data)
 
     def verified(self, signed: bytes) -> bytes | None:
         """What was signed, or None if the sender does not have the token."""
-        if self._signing_key is None:
-            return signed
         data, signature = signed[: -len(self._root)], signed[-len(self._root) :]
         return data if hmac.compare_digest(signature, _digest(self._signing_key, data)) else None
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from typing import Callable, Sequence
 
-from multigpu_tf._graph.compat import Tensor, tf
-from multigpu_tf._variables import packing
+from multigpu_tf._reduce import packing
+from multigpu_tf._tf.compat import Tensor, tf
 
 AllSum = Callable[[Tensor], Tensor]
 

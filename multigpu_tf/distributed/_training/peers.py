@@ -6,13 +6,14 @@ import contextlib
 import copy
 from typing import Any, Callable, ContextManager, Mapping, NamedTuple, Sequence, TypeVar
 
-from multigpu_tf._batches import shard_sizes
-from multigpu_tf._devices.names import host_of
-from multigpu_tf._devices.weights import get_weights, set_weights
-from multigpu_tf._graph.compat import Session, Tensor, Variable, tf
-from multigpu_tf._merging.outputs import Merged
-from multigpu_tf._merging.peers import Peers
-from multigpu_tf._variables.slices import Partial, widen
+from multigpu_tf._data.host.batches import shard_sizes
+from multigpu_tf._model.weights import get_weights, set_weights
+from multigpu_tf._reduce import slices
+from multigpu_tf._reduce.merging import Merged
+from multigpu_tf._reduce.peers import Peers
+from multigpu_tf._reduce.slices import Extent, Gradient, Partial
+from multigpu_tf._tf.compat import Session, Tensor, Variable, tf
+from multigpu_tf._tf.devices import host_of
 from multigpu_tf.distributed._training import buckets, drift, sums, tensors
 from multigpu_tf.distributed._training.rows import SizedCollective
 
@@ -41,6 +42,11 @@ class GroupPeers(Peers):
         self._compressed: tf.DType | None = None
 
     def compressing(self, dtype: str | None) -> Peers:
+        if dtype == "bfloat16" and self._group.nccl_sum:
+            raise ValueError(
+                "TensorFlow's NCCL cannot add bfloat16. Pass compress='float16', or join with "
+                "communication='ring'."
+            )
         peers = copy.copy(self)
         peers._compressed = None if dtype is None else tf.as_dtype(dtype)
         return peers
@@ -63,12 +69,14 @@ class GroupPeers(Peers):
             result = work()
         except Exception as error:
             self.gather((None, _portable(error)))
+            self.shared_error = error
             raise
         outcomes: list[tuple[Any, Any]] = self.gather((report(result), None))
         for rank, (_, failure) in enumerate(outcomes):
             if failure is not None:
                 kind, message = failure
-                raise kind(f"rank {rank} failed: {message}")
+                self.shared_error = kind(f"rank {rank} failed: {message}")
+                raise self.shared_error
         return result, [reported for reported, _ in outcomes]
 
     def until_agreed(self, own: T, agreed: T) -> T:
@@ -109,17 +117,6 @@ class GroupPeers(Peers):
         with tf.device(self._host):
             return tensors.pieces(self.table, self._group.sized, self.size, local)
 
-    def gradient_totals(self, gradients: Sequence[Tensor], is_only: bool) -> Sequence[Tensor]:
-        add_up, device = self._route(is_only)
-        with tf.device(device):
-            totals = buckets.overlapped(add_up, list(map(widen, gradients)), self._compressed)
-            return [tf.cast(total, own.dtype) for total, own in zip(totals, gradients)]
-
-    def _route(self, may_use_nccl: bool) -> tuple[buckets.AllSum, str]:
-        if self._group.nccl_sum and may_use_nccl:
-            return buckets.in_turn(self._group.nccl_sum), self._devices[0]
-        return self._group.all_sum, self._host
-
     def merge_outputs(self, outputs: Mapping[str, Merged]) -> Mapping[str, Merged]:
         with tf.device(self._host):
             return sums.merge_outputs(self._group.all_sum, self.rank, self.size, outputs)
@@ -136,13 +133,48 @@ class GroupPeers(Peers):
         return partial._replace(gradients=[sums.nothing_unless(live, g) for g in partial.gradients])
 
     def merge_gradients(
-        self, partials: Sequence[Partial], extras: Sequence[Tensor] = ()
+        self, partials: Sequence[Partial], extras: Sequence[Tensor] = (), may_use_nccl: bool = True
     ) -> tuple[Sequence[Partial], Sequence[Tensor]]:
-        kinds = sums.agree_on_kinds(self.gather, partials)
-        add_up, device = self._route(may_use_nccl=True)
+        sent = [
+            each._replace(weight=None) if each.extent is Extent.TERM else each
+            for each in partials
+            if each.extent is not Extent.BATCH
+        ]
+        listed = [
+            [g if each.keeps_repeats and slices.is_sparse(g) else None for g in each.gradients]
+            for each in sent
+        ]
+        given, sent = (
+            sent,
+            [
+                each._replace(
+                    gradients=[g if kept is None else None for g, kept in zip(each.gradients, own)]
+                )
+                for each, own in zip(sent, listed)
+            ],
+        )
+        add_up, device = self._group.all_sum, self._host
+        if self._group.nccl_sum and may_use_nccl:
+            add_up, device = buckets.in_turn(self._group.nccl_sum), self._devices[0]
         wire = sums.Wire(add_up, self._group.sized, self._host, self._compressed)
+        kinds = sums.agree_on_kinds(self.gather, sent)
         with tf.device(device):
-            return sums.merge_gradients(wire, kinds, partials, extras)
+            merged, totals = sums.merge_gradients(wire, kinds, sent, extras)
+        for before, after, own in zip(given, merged, listed):
+            for index, gradient in enumerate(own):
+                if gradient is not None:
+                    after.gradients[index] = self._all_slices(gradient, before, after.weight)
+        return [each if each.extent is Extent.BATCH else merged.pop(0) for each in partials], totals
+
+    def _all_slices(self, gradient: Gradient, partial: Partial, total_weight: Tensor) -> Gradient:
+        """The ranks' sparse gradients, one after another."""
+        with tf.device(self._host):
+            own = slices.sum_of(gradient, None if partial.is_weighted else partial.weight)
+            values, rows = (tf.concat(self.pieces(t), 0) for t in (own.values, own.indices))
+            values.set_shape([None, *own.values.shape[1:]])
+            rows.set_shape([None])
+            joined = tf.IndexedSlices(values, rows, own.dense_shape)
+            return slices.mean_of(joined, total_weight, gradient.dtype)
 
 
 def _portable(error: Exception) -> tuple[type[Exception], str]:

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from typing import Callable
 
-from multigpu_tf._graph.compat import Tensor, Variable, tf
-from multigpu_tf._variables import slices
-from multigpu_tf._variables.slices import Gradient
+from multigpu_tf._reduce import slices
+from multigpu_tf._reduce.slices import Gradient
+from multigpu_tf._tf.compat import Tensor, Variable, tf
 
 # "Gather" or "Add" over the ranks, of a tensor whose length follows from the number given with it.
 SizedCollective = Callable[[str, Tensor, Tensor], Tensor]

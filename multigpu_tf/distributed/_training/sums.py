@@ -5,13 +5,12 @@ from __future__ import annotations
 import weakref
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
-from multigpu_tf._graph import roles
-from multigpu_tf._graph.compat import Graph, Operation, Tensor, Variable, tf
-from multigpu_tf._merging.outputs import Merged
-from multigpu_tf._merging.peers import require_equal
-from multigpu_tf._merging.rules import ROWS
-from multigpu_tf._variables import slices
-from multigpu_tf._variables.slices import Gradient, Partial, as_dtype
+from multigpu_tf._reduce import slices
+from multigpu_tf._reduce.merging import ROWS, Merged
+from multigpu_tf._reduce.peers import require_equal
+from multigpu_tf._reduce.slices import Gradient, Partial, as_dtype
+from multigpu_tf._tf import roles
+from multigpu_tf._tf.compat import Graph, Operation, Tensor, Variable, tf
 from multigpu_tf.distributed._training import buckets
 from multigpu_tf.distributed._training.buckets import AllSum
 from multigpu_tf.distributed._training.rows import RowSum, SizedCollective, is_large

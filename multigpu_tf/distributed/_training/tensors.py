@@ -6,8 +6,8 @@ from typing import Callable
 
 import numpy as np
 
-from multigpu_tf._graph.compat import Tensor, tf
-from multigpu_tf._variables.slices import widen
+from multigpu_tf._reduce.slices import widen
+from multigpu_tf._tf.compat import Tensor, tf
 from multigpu_tf.distributed._training.buckets import AllSum
 from multigpu_tf.distributed._training.rows import SizedCollective
 

@@ -12,6 +12,8 @@ from __future__ import annotations
 import argparse
 import logging
 import os
+import secrets
+import sys
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Iterator, Sequence
@@ -117,11 +119,17 @@ def _ray(workers: int, readers: int) -> Iterator[None]:
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         os.environ.setdefault("RAY_TRAIN_ENABLE_PRINT_PATCH", "0")  # Or each line shows twice.
+        # Without a token, any user of this host could start tasks on it.
+        if "ray" not in sys.modules:
+            os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
     ray = require("ray", "rl")
     require("ray.data", "rl")
     if ray.is_initialized():
         yield
         return
+
+    if address == "local" and os.environ.get("RAY_AUTH_MODE") != "token":
+        raise RuntimeError("set RAY_AUTH_MODE=token before importing Ray, or start Ray yourself")
 
     def quiet() -> None:
         # Without a dashboard, one of Ray Train's actors complains of its absence every second.

@@ -44,7 +44,7 @@ class Algorithm:
     def add_noise(self, batch: Batch, rng: np.random.Generator) -> Batch:
         return batch
 
-    def tower(self, shard: Tensors) -> Tensors:
+    def tower(self, batch: Tensors) -> Tensors:
         raise NotImplementedError
 
     def act(self, outputs: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
@@ -63,8 +63,8 @@ class Cloning(Algorithm):
     def preparer(self, sess: Any) -> Callable[[Sequence[Run]], Batch]:
         return _batches.demonstrations
 
-    def tower(self, shard: Tensors) -> Tensors:
-        return {"loss": tf.reduce_mean(_surprise(self.spec, shard))}
+    def tower(self, batch: Tensors) -> Tensors:
+        return {"loss": tf.reduce_mean(_surprise(self.spec, batch))}
 
 
 class Marwil(Algorithm):
@@ -85,25 +85,24 @@ class Marwil(Algorithm):
         scalar = np.zeros(1, np.float32)
         return {**super().example(), "returns": scalar, "advantages": scalar}
 
-    def tower(self, shard: Tensors) -> Tensors:
-        spec, advantages = self.spec, shard["advantages"] / self.spec.return_size
-        # Over all towers and workers: a shard's own mean would change with their number.
-        spread = tf.sqrt(mg.batch_mean(advantages**2) + 1e-12)
+    def tower(self, batch: Tensors) -> Tensors:
+        spec, advantages = self.spec, batch["advantages"] / self.spec.return_size
+        spread = tf.sqrt(tf.reduce_mean(advantages**2) + 1e-12)
         weights = tf.exp(tf.minimum(self.beta * advantages / spread, np.log(self.MAX_WEIGHT)))
-        errors = (_networks.value(spec, shard["obs"]) - shard["returns"]) / spec.return_size
+        errors = (_networks.value(spec, batch["obs"]) - batch["returns"]) / spec.return_size
         return {
-            "loss": tf.reduce_mean(weights * _surprise(spec, shard)),
+            "loss": tf.reduce_mean(weights * _surprise(spec, batch)),
             "value_loss": tf.reduce_mean(errors**2),
         }
 
 
-def _surprise(spec: Spec, shard: Tensors) -> Any:
+def _surprise(spec: Spec, batch: Tensors) -> Any:
     """Minus the log-likelihood of each recorded action."""
-    outputs = _networks.policy(spec, shard["obs"])
+    outputs = _networks.policy(spec, batch["obs"])
     if spec.spaces.discrete:
-        return tf.nn.sparse_softmax_cross_entropy_with_logits(shard["actions"], outputs)
+        return tf.nn.sparse_softmax_cross_entropy_with_logits(batch["actions"], outputs)
     mean, log_std = tf.split(outputs, 2, axis=1)
-    return -_networks.gaussian_log_density((shard["actions"] - mean) / tf.exp(log_std), log_std)
+    return -_networks.gaussian_log_density((batch["actions"] - mean) / tf.exp(log_std), log_std)
 
 
 def _rows_with_advantages(spec: Spec, weights: dict[str, np.ndarray], runs: Sequence[Run]) -> Batch:
@@ -140,7 +139,7 @@ class ConservativeQ(Algorithm):
         return self.add_noise(batch, np.random.default_rng(0))
 
     def add_noise(self, batch: Batch, rng: np.random.Generator) -> Batch:
-        """Noise travels with its row, so that the result is the same for any number of towers."""
+        """Adds the draws from which `tower` samples actions."""
         shape = (len(batch["obs"]), self.SAMPLES, self.spec.spaces.action_size)
         return {
             **batch,
@@ -149,20 +148,20 @@ class ConservativeQ(Algorithm):
             "uniform_actions": 2 * rng.random(shape, np.float32) - 1,
         }
 
-    def tower(self, shard: Tensors) -> Tensors:
-        spec, obs, next_obs = self.spec, shard["obs"], shard["next_obs"]
+    def tower(self, batch: Tensors) -> Tensors:
+        spec, obs, next_obs = self.spec, batch["obs"], batch["next_obs"]
         with v1.variable_scope("temperature"):
             start = v1.constant_initializer(np.log(0.1))
             log_temperature = v1.get_variable("log", [], initializer=start)
         temperature = tf.exp(log_temperature)
-        actions, log_p = _networks.squashed_samples(_networks.policy(spec, obs), shard["noise"])
+        actions, log_p = _networks.squashed_samples(_networks.policy(spec, obs), batch["noise"])
         next_actions, next_log_p = _networks.squashed_samples(
-            _networks.policy(spec, next_obs), shard["next_noise"]
+            _networks.policy(spec, next_obs), batch["next_noise"]
         )
 
         next_value = self._lower_q(next_obs, next_actions[:, :1], target=True)
-        targets = shard["rewards"] / spec.reward_size + shard["discounts"] * next_value
-        tried = [shard["actions"][:, None], actions, next_actions, shard["uniform_actions"]]
+        targets = batch["rewards"] / spec.reward_size + batch["discounts"] * next_value
+        tried = [batch["actions"][:, None], actions, next_actions, batch["uniform_actions"]]
         uniform_log_p = tf.zeros_like(log_p) - spec.spaces.action_size * np.log(2)
         proposal_log_p = tf.concat([log_p, next_log_p, uniform_log_p], 1)
         bellman, penalty = 0.0, 0.0

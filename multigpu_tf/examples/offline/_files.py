@@ -5,7 +5,6 @@ Ray Data's own readers want one schema for all records and cannot say which line
 
 from __future__ import annotations
 
-import codecs
 import glob
 import json
 from pathlib import Path
@@ -105,10 +104,9 @@ def _read_rows(part: Part, columns: Collection[str]) -> Iterator[tuple[str, Any]
 
 def _open_text(path: str) -> IO[str]:
     with open(path, "rb") as file:
-        mark = file.read(2)
-    # Windows PowerShell writes UTF-16. Bytes of other encodings can only be in text that we ignore.
-    marks = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
-    return open(path, encoding=marks.get(mark, "utf-8"), errors="replace")
+        encoding = json.detect_encoding(file.read(4))
+    # Only numbers are used, so a stray byte in a text column is no reason to refuse a file.
+    return open(path, encoding=encoding, errors="replace")
 
 
 def _line_runs(path: str) -> Iterator[Part]:

@@ -74,7 +74,7 @@ def _standardized(spec: Spec, obs: Any) -> Any:
 def _mlp(spec: Spec, name: str, x: Any, outputs: int, *, trainable: bool = True) -> Any:
     with v1.variable_scope(name, reuse=v1.AUTO_REUSE, use_resource=True):
         for layer, size in enumerate([*spec.hidden, outputs]):
-            # Seeded by name: the start is the same for any towers, and a target equals its critic.
+            # Seeded by name, so that a target starts as a copy of its critic.
             seed = zlib.crc32(f"{spec.seed}/{name}/{layer}".encode())
             start = v1.glorot_uniform_initializer(seed=seed)
             shape = [x.shape[-1], size]

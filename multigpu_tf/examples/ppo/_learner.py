@@ -19,7 +19,7 @@ KL_STOP_FACTOR = 2.0
 
 
 def ppo_loss(
-    shard: Mapping[str, tf.Tensor],
+    batch: Mapping[str, tf.Tensor],
     policy: Policy,
     *,
     clip: float,
@@ -27,24 +27,22 @@ def ppo_loss(
     kl_weight: Any,
 ) -> dict[str, Any]:
     """The tower function. A row is one step, or a padded sequence if the policy is recurrent."""
-    outputs = policy.network(shard["obs"], shard.get("state"))
-    params, old_params, advantages = outputs["params"], shard["params"], shard["advantages"]
+    outputs = policy.network(batch["obs"], batch.get("state"))
+    params, old_params, advantages = outputs["params"], batch["params"], batch["advantages"]
     if policy.recurrent:
-        real = tf.sequence_mask(shard["seq_lens"], advantages.shape[1], tf.float32)
+        real = tf.sequence_mask(batch["seq_lens"], advantages.shape[1], tf.float32)
     else:
         real = tf.ones_like(advantages)
 
-    # A mean over this tower's rows alone would make the result depend on the tower count.
-    moments = mg.batch_mean(tf.stack([real, real * advantages, real * advantages**2], axis=-1))
-    count, total, squares = tf.unstack(tf.reduce_sum(tf.reshape(moments, [-1, 3]), axis=0))
-    mean = total / count
-    advantages = (advantages - mean) * tf.math.rsqrt(tf.nn.relu(squares / count - mean**2) + 1e-8)
+    count = tf.reduce_sum(real)
+    advantages -= tf.reduce_sum(real * advantages) / count
+    advantages *= tf.math.rsqrt(tf.reduce_sum(real * advantages**2) / count + 1e-8)
 
-    actions = shard["actions"]
+    actions = batch["actions"]
     log_ratio = policy.log_prob(params, actions) - policy.log_prob(old_params, actions)
     ratio = tf.exp(log_ratio * real)  # On padding it could overflow, and 0 * inf is NaN.
     gain = tf.minimum(ratio * advantages, tf.clip_by_value(ratio, 1 - clip, 1 + clip) * advantages)
-    value_loss = tf.square(outputs["values"] - shard["returns"])
+    value_loss = tf.square(outputs["values"] - batch["returns"])
     entropy, kl = policy.entropy(params), policy.kl(old_params, params)
     loss = -gain + VALUE_WEIGHT * value_loss - entropy_weight * entropy + kl_weight * kl
     return {
@@ -80,8 +78,8 @@ class Learner:
         self._learning_rate = v1.placeholder(tf.float32, [], "learning_rate")
         steps_per_row = args.sequence_length if policy.recurrent else 1
         self._trainer = mg.Trainer(
-            lambda shard: ppo_loss(
-                shard,
+            lambda batch: ppo_loss(
+                batch,
                 policy,
                 clip=args.clip,
                 entropy_weight=args.entropy,

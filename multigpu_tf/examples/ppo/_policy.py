@@ -106,7 +106,7 @@ class Policy:
 
     def _weights(self, name: str, shape: list[int], gain: float) -> tuple[tf.Tensor, tf.Tensor]:
         with v1.variable_scope(name) as scope:
-            # With its own seed, a layer starts the same whatever the number of towers.
+            # Seeded by name, so that the first values do not depend on what was built before.
             seed = zlib.crc32(f"{self.seed}/{scope.name}".encode())
             kernel = v1.get_variable(
                 "kernel", shape, tf.float32, v1.orthogonal_initializer(gain, seed)

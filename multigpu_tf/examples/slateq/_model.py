@@ -28,21 +28,20 @@ class SlateQ:
     gamma: float
     seed: int = 0
 
-    def tower(self, shard: Mapping[str, tf.Tensor]) -> dict[str, Any]:
+    def tower(self, batch: Mapping[str, tf.Tensor]) -> dict[str, Any]:
         """The two losses, and each row's TD error."""
-        shown = _choice_features(shard["user"], shard["slate"])
-        chosen = tf.one_hot(shard["click"], SLATE_SIZE + 1)
+        shown = _choice_features(batch["user"], batch["slate"])
+        chosen = tf.one_hot(batch["click"], SLATE_SIZE + 1)
         choice_loss = -tf.reduce_sum(chosen * tf.nn.log_softmax(self._logits(shown)), axis=1)
         value = self._network("q", tf.reduce_sum(chosen[..., None] * shown, axis=1))
 
-        # Built inside the tower function, so each tower does this on its own device.
-        next_values = self.slate_values(shard["next_user"], shard["next_items"], "target")
-        goes_on = 1 - tf.cast(shard["terminated"], tf.float32)
-        target = shard["reward"] + self.gamma * goes_on * tf.reduce_max(next_values, axis=1)
+        next_values = self.slate_values(batch["next_user"], batch["next_items"], "target")
+        goes_on = 1 - tf.cast(batch["terminated"], tf.float32)
+        target = batch["reward"] + self.gamma * goes_on * tf.reduce_max(next_values, axis=1)
         td_error = tf.stop_gradient(target) - value
         return {
-            "q_loss": mg.Mean(tf.square(td_error), shard["weight"]),
-            "choice_loss": mg.Mean(choice_loss, shard["weight"]),
+            "q_loss": mg.Mean(tf.square(td_error), batch["weight"]),
+            "choice_loss": mg.Mean(choice_loss, batch["weight"]),
             "td_error": td_error,
         }
 
@@ -67,8 +66,7 @@ class SlateQ:
         with v1.variable_scope(name, reuse=v1.AUTO_REUSE):
             x = tf.reshape(x, [-1, x.shape[-1]])
             for layer, units in enumerate([*hidden, 1]):
-                # With its own seed, a layer starts the same whatever the number of towers, and
-                # the target network starts as a copy of "q".
+                # The seed ignores the name, so the target network starts as a copy of "q".
                 seed = zlib.crc32(f"{self.seed}/{hidden}/{layer}".encode())
                 kernel, bias = (
                     v1.get_variable(part, size, initializer=start, trainable=name != "target")

@@ -1,0 +1,1 @@
+"""From planned nodes to each device's ops."""

@@ -1,0 +1,1 @@
+"""The passes that make a graph faster."""

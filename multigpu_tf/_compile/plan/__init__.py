@@ -1,0 +1,1 @@
+"""Chooses a layout for each value, and a strategy for each node."""

@@ -1,0 +1,1 @@
+"""Batches, and the feeds that bring them to the devices."""

@@ -1,0 +1,1 @@
+"""Reading a ``tf.data.Dataset`` without leaving the graph."""

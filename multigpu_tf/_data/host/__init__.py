@@ -1,0 +1,1 @@
+"""Batches on the host. NumPy only."""

@@ -1,1 +1,0 @@
-"""Device lists, session settings, and weights in and out."""

@@ -1,1 +1,0 @@
-"""Rows from the host to the towers."""

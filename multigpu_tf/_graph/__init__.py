@@ -1,1 +1,0 @@
-"""Reading, copying, editing and compiling TensorFlow graphs."""

@@ -1,1 +1,0 @@
-"""How outputs merge over towers, batches and ranks."""

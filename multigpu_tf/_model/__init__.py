@@ -1,0 +1,1 @@
+"""Tracing a tower function, its outputs, and ``Towers``."""

@@ -1,1 +1,0 @@
-"""Spreads a finished one-device graph over towers: read it, plan each op, build the plan."""

@@ -1,1 +1,0 @@
-"""Builds the ops that the nodes' plans call for."""

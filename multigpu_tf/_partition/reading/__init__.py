@@ -1,1 +1,0 @@
-"""Turns TensorFlow ops into one flat list of nodes. Nothing here changes the graph."""

@@ -1,0 +1,1 @@
+"""Where variables live, and sums over towers and ranks."""

@@ -1,1 +1,0 @@
-"""The host's side of training. Nothing here builds an op."""

@@ -1,0 +1,1 @@
+"""The front door: sessions and functions that spread what a program runs."""

@@ -1,1 +1,0 @@
-"""The graph of a training step. Nothing here runs a session."""

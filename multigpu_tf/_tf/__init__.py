@@ -1,0 +1,1 @@
+"""TensorFlow's private names, walking and editing its graphs, and devices."""

@@ -1,1 +1,0 @@
-"""Replicates a function over devices, and merges its outputs and gradients."""

@@ -1,0 +1,1 @@
+"""Runs the steps, with the history and checkpoints, and builds nothing."""

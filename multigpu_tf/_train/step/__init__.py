@@ -1,0 +1,1 @@
+"""Builds the training step and its loop, and runs nothing."""

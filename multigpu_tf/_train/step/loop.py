@@ -1,0 +1,65 @@
+"""Many steps in one ``Session.run``.
+
+Where it can, the loop takes only full batches, so that every shape and every tower's weight in it
+is a constant.
+"""
+
+from __future__ import annotations
+
+from multigpu_tf._data.supply import Supply
+from multigpu_tf._reduce import crossings
+from multigpu_tf._tf import compat, roles, walk
+from multigpu_tf._tf.compat import Tensor, tf
+from multigpu_tf._tf.devices import host_of
+from multigpu_tf._tf.roles import Role
+from multigpu_tf._train.step.step import Step
+
+NOT_COMPILED = "not compiled"
+_MOST_BATCHES = 512
+_MOST_ROWS = 1 << 17
+
+
+class Loop:
+    """Trains on the first ``count`` rows of ``plan``, a table with one batch a row.
+
+    Attributes:
+        results: the number of batches run, and a table with a record for each.
+        is_full: whether it takes only batches of ``batch_size`` rows.
+        form: in words, how it is compiled.
+        capacity: the most updates in one run.
+    """
+
+    def __init__(self, step: Step, supply: Supply, batch_size: int, is_full: bool) -> None:
+        accumulate, width = step.options.accumulate, step.record.shape.as_list()[0]
+        self.is_full = is_full
+        self.capacity = max(min(_MOST_BATCHES, max(_MOST_ROWS // batch_size, 16)) // accumulate, 1)
+        self.form, self.is_one_call = NOT_COMPILED, False
+
+        def body(index: Tensor, _: Tensor, table: Tensor) -> list[Tensor]:
+            with walk.recording_ops() as ops:
+                with roles.building(Role.INPUT):
+                    shards, takes = shards_at(index)
+                    number = step.batch_number + tf.cast(index, tf.int32)
+                closes = tf.equal((index + 1) % accumulate, 0)
+                record, good = step.copy(shards, number, closes, full_batch=is_full)
+            crossings.share_step_signal(ops, index, supply.devices)
+            with roles.building(Role.RECORD):
+                where, row = tf.reshape(index, [1, 1]), tf.reshape(record, [1, width])
+                table = tf.tensor_scatter_nd_update(table, where, row)
+            # The next step must read the variables only after this one's update.
+            with tf.control_dependencies([record, *takes]):
+                return [index + 1, good, table]
+
+        with tf.device(host_of(supply.devices[0])):
+            with roles.building(Role.INPUT):
+                self.plan, shards_at = supply.plan(is_full)
+                self.count = tf.placeholder(tf.int64, [], name="count")
+            with walk.recording_ops() as self.ops, tf.name_scope("mg_loop"):
+                table = tf.zeros([self.capacity * accumulate, width], tf.float64)
+                # A bad step ends the run, and the host decides what follows.
+                done, _, table = compat.while_loop(
+                    lambda index, good, _: (index < self.count) & good,
+                    body,
+                    [tf.constant(0, tf.int64), tf.constant(True), table],
+                )
+        self.results = [done, table]

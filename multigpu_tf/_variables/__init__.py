@@ -1,1 +1,0 @@
-"""Where variables live, and how their gradients are added up."""
