@@ -23,10 +23,12 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 32, 2048
 class PoolChooser:
     """Lets the pools take turns in a trial, and again now and then, as the load may change."""
 
-    def __init__(self, prepare: Callable[[int], Call], serial_pool: int | None) -> None:
+    def __init__(
+        self, prepare: Callable[[int], Call], usual_pool: int, serial_pool: int | None
+    ) -> None:
         self._prepare = prepare
         self._serial_pool = serial_pool
-        self._calls = [prepare(0)]
+        self._calls = [prepare(usual_pool)]
         self._best = 0
         self._steps = 0
         self.is_steady = serial_pool is None  # whether the first choice has been made

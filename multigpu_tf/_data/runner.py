@@ -8,7 +8,7 @@ from typing import Any, Hashable, Mapping, Sequence
 import numpy as np
 
 from multigpu_tf._data.pools import PoolChooser
-from multigpu_tf._tf import compat
+from multigpu_tf._tf import compat, threads
 from multigpu_tf._tf.compat import Session, Tensor, tf
 from multigpu_tf._tf.routing import identify
 
@@ -34,6 +34,7 @@ class Runner:
         values: Sequence[Any] = (),
         feed_dict: Mapping[Any, Any] | None = None,
         steps: int = 1,
+        is_compiled: bool = False,
         **trace: Any,
     ) -> Any:
         """``feeds`` and ``values`` are ours and exact in dtype; ``feed_dict`` is the user's."""
@@ -52,7 +53,8 @@ class Runner:
             fetches = tf.nest.map_structure(lambda fetch: fetch, fetches)
             chooser = PoolChooser(
                 functools.partial(compat.compile_run, sess, fetches, feeds),
-                None if self._devices is None else compat.serial_pool(sess, self._devices),
+                threads.usual_pool(sess, is_compiled),
+                None if self._devices is None else threads.serial_pool(sess, self._devices),
             )
             entry = self._compiled[key] = (chooser, fetches)
         self.is_serial = entry[0].is_serial if steps > 1 else self.is_serial

@@ -24,7 +24,7 @@ from multigpu_tf._session import spreading
 from multigpu_tf._session.mirror import Mirror
 from multigpu_tf._session.settings import Settings
 from multigpu_tf._session.spreading import NotSpread, Rows, Survey
-from multigpu_tf._tf import compat, sessions, walk
+from multigpu_tf._tf import compat, sessions, threads, walk
 from multigpu_tf._tf.compat import Session, tf
 from multigpu_tf._tf.devices import count_with_host, is_default
 from multigpu_tf._tf.sessions import Call, Run
@@ -86,7 +86,14 @@ class Version:
 
     words = "any shapes"
 
-    def __init__(self, shop: Workshop, run: Run, plan: Plan | None, may_be_serial: bool) -> None:
+    def __init__(
+        self,
+        shop: Workshop,
+        run: Run,
+        plan: Plan | None,
+        may_be_serial: bool,
+        is_compiled: bool = False,
+    ) -> None:
         self._shop, self.plan, self._is_built = shop, plan, plan is not None
         more = sessions.additions_to(shop.mirror.graph, run)
         self._constants = [np.asarray(v, t.dtype.as_numpy_dtype) for t, v in more.values]
@@ -95,6 +102,7 @@ class Version:
         self._calls: dict[bytes, Call] = {}  # by their options
         self._pools: PoolChooser | None = None
         self._may_be_serial = may_be_serial
+        self._usual_pool = threads.usual_pool(shop.sess, is_compiled)
         self.share = plan.share if plan is not None and plan.towers > 1 else None
         if self._is_built:
             self._with(None)  # fails now, if TensorFlow refuses the new ops
@@ -115,11 +123,11 @@ class Version:
         """For a run that is often repeated: makes it a callable, and tries it on one thread."""
         if self._pools is None:
             sess, may = self._shop.sess, self._may_be_serial
-            serial = compat.serial_pool(sess, count_with_host(devices)) if may else None
-            self._pools = PoolChooser(self._on_pool, serial)
+            serial = threads.serial_pool(sess, count_with_host(devices)) if may else None
+            self._pools = PoolChooser(self._on_pool, self._usual_pool, serial)
 
     def _on_pool(self, pool: int) -> Callable[[Sequence[object]], Arrays]:
-        if pool or not self._is_built:
+        if pool != self._usual_pool or not self._is_built:
             call = self._shop.prepared(self.run, tf.RunOptions(inter_op_thread_pool=pool))
         else:
             call = self._with(None)
@@ -129,6 +137,8 @@ class Version:
         key = options.SerializeToString() if options else b""
         call = self._calls.get(key)
         if call is None:
+            if options is None and self._usual_pool:
+                options = tf.RunOptions(inter_op_thread_pool=self._usual_pool)
             if self._is_built or self.run.connections:
                 call = self._shop.prepared(self.run, options)
             else:
@@ -212,7 +222,7 @@ class Kind:
         passes = self.shop.settings.passes
         passes = passes._replace(jit=form.compiles, with_convolutions=form.with_convolutions)
         built = self._build(survey, rows, plan.towers, passes, only_static=True)
-        version = Version(self.shop, built.run, plan, self._may_be_serial)
+        version = Version(self.shop, built.run, plan, self._may_be_serial, form.compiles)
         version.words = "fixed shapes" + ", compiled" * bool(built.compiled_calls)
         version.words += " with convolutions" * form.with_convolutions
         return version

@@ -177,11 +177,9 @@ def _config_for(devices: Devices, given: tf.ConfigProto | None, graph: Graph) ->
         config.device_count["CPU"] = max(cpus, config.device_count.get("CPU", 1))
         if threads.one_is_best(cpus, graph) and not config.intra_op_parallelism_threads:
             threads.use_one(config)
-    # Runs use the first pool, and try the second for steps too short to gain from threads.
-    count = config.inter_op_parallelism_threads
-    if not (config.session_inter_op_thread_pool or config.use_per_session_threads or count < 0):
-        config.session_inter_op_thread_pool.add(num_threads=count)
-        config.session_inter_op_thread_pool.add(num_threads=1)
+    has_own = config.session_inter_op_thread_pool or config.use_per_session_threads
+    if not has_own and config.inter_op_parallelism_threads >= 0:
+        threads.add_pools(config)
     # One op of ours without a GPU kernel would otherwise end the whole session.
     config.allow_soft_placement |= gpus > 1
     return config

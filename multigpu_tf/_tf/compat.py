@@ -656,14 +656,12 @@ def runs_unobserved(sess: Session) -> bool:
     return is_plain or getattr(run, "may_be_bypassed", False)
 
 
-def serial_pool(sess: Session, devices: int) -> int | None:
-    """The ``inter_op_thread_pool`` that runs one op at a time, if this session has one."""
-    if sess.sess_str:  # a server chooses its own threads
-        return None
-    if devices == 1 and not IS_V1:
-        return -1  # the caller's thread
-    pools = sess._config.session_inter_op_thread_pool if sess._config else []
-    return next((index for index, pool in enumerate(pools) if pool.num_threads == 1), None)
+def pool_sizes(sess: Session) -> list[int]:
+    """The threads of each pool that a run can name. A server chooses its own."""
+    has_own = sess._config and not sess.sess_str
+    return (
+        [each.num_threads for each in sess._config.session_inter_op_thread_pool] if has_own else []
+    )
 
 
 def compile_run(

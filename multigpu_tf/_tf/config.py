@@ -60,9 +60,7 @@ def session_config(devices: Devices = None, *, threads: int | None = None) -> An
     is_on_cpus = threads is None and not any(map(is_gpu, names))
     if threads == 1 or (is_on_cpus and op_threads.one_is_best(cpus, tf.get_default_graph())):
         op_threads.use_one(config)
-    # Runs use the first pool. Feeds try the second for steps too short to gain from threads.
-    config.session_inter_op_thread_pool.add()
-    config.session_inter_op_thread_pool.add(num_threads=1)
+    op_threads.add_pools(config)
     return config
 
 

@@ -1,4 +1,4 @@
-"""How many threads share the work of one op on a CPU. A session cannot change that once open."""
+"""The threads that run a session's ops, and share one op's work. They are fixed once it is open."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import weakref
 
 from multigpu_tf._tf import compat
-from multigpu_tf._tf.compat import Graph, tf
+from multigpu_tf._tf.compat import Graph, Session, tf
 from multigpu_tf._tf.devices import usable_cores
 
 _OWN_POOLS = "TF_OVERRIDE_GLOBAL_THREADPOOL"
@@ -33,6 +33,30 @@ def one_is_best(cpu_towers: int, graph: Graph | None = None, cores: int | None =
     """``cores`` are this process's share, if others use the same ones."""
     is_small = graph is not None and _is_small.get(graph, False)
     return not are_set_by_user() and (cpu_towers >= (cores or len(usable_cores())) or is_small)
+
+
+def add_pools(config: tf.ConfigProto) -> None:
+    """The usual pool, one for steps too short to gain from threads, and one for compiled steps.
+
+    Compiling leaves a thread's heap in fragments, which slows plain ops there by a tenth for good.
+    """
+    count = config.inter_op_parallelism_threads
+    for threads in (count, 1, count):
+        config.session_inter_op_thread_pool.add(num_threads=threads)
+
+
+def usual_pool(sess: Session, is_compiled: bool) -> int:
+    """The ``inter_op_thread_pool`` for a run whose ops go in parallel."""
+    sizes = compat.pool_sizes(sess)
+    return 2 if is_compiled and sizes[1:] == [1, *sizes[:1]] else 0
+
+
+def serial_pool(sess: Session, devices: int) -> int | None:
+    """The ``inter_op_thread_pool`` that runs one op at a time, if this session has one."""
+    if devices == 1 and not (compat.IS_V1 or sess.sess_str):
+        return -1  # the caller's thread
+    sizes = compat.pool_sizes(sess)
+    return sizes.index(1) if 1 in sizes else None
 
 
 def use_one(config: tf.ConfigProto) -> None:

@@ -8,7 +8,7 @@ from multigpu_tf._compile.choose import forms, towers
 from multigpu_tf._compile.choose.chooser import Chooser
 from multigpu_tf._compile.choose.forms import ALL_COMPILED, COMPILED, PLAIN, Candidate, Outlook
 from multigpu_tf._compile.plan.report import Load
-from multigpu_tf._tf import compat
+from multigpu_tf._tf import compat, sessions, walk
 from tests.core.ways import logged, needs_xla
 from tests.support import (
     assert_same_weights,
@@ -106,6 +106,35 @@ def test_fit_changes_form_within_a_run_and_says_why(
         assert_same_weights(mg.get_weights(sess), train_plainly(mlp, sgd(0.01), steps))
     assert "not compiled, as the run is too short" in short
     assert f"{words}, by the rule" in path and graph.finalized and not logged(caplog)
+
+
+@needs_xla
+@pytest.mark.parametrize("way", ["loop", "single steps", "session"])
+def test_compiled_forms_keep_off_the_plain_forms_threads(monkeypatch, free_compiling, way):
+    pools, make = [], v1.Session._make_callable_from_options
+
+    def noted(sess, options):
+        ends = map(sess.graph.as_graph_element, [*options.fetch, *options.target])
+        is_compiled = any("Call" in op.type for op in walk.ancestors(list(ends)))
+        pools.append((is_compiled, options.run_options.inter_op_thread_pool))
+        return make(sess, options)
+
+    monkeypatch.setattr(sessions.BaseSession, "_make_callable_from_options", noted)
+    data = table(21)
+    v1.set_random_seed(1)
+    if way == "session":
+        fed = {name: v1.placeholder(v1.float64, [None, *c.shape[1:]]) for name, c in data.items()}
+        step = sgd(0.01).minimize(mlp(fed)["loss"])
+        with mg.Session(devices=devices(2)) as sess:
+            sess.run(v1.global_variables_initializer())
+            for _ in range(90):
+                sess.run(step, {fed[name]: column for name, column in data.items()})
+    else:
+        trainer = mg.Trainer(mlp, sgd(0.01), data, 7, devices(2))
+        with session(2) as sess:
+            trainer.fit(sess, data, 30, feed_dict=(lambda _: {}) if way != "loop" else None)
+    assert {pool for is_compiled, pool in pools if is_compiled} - {1} == {2}
+    assert {pool for is_compiled, pool in pools if not is_compiled} - {1} == {0}
 
 
 @needs_xla

@@ -340,7 +340,7 @@ def test_the_faster_thread_pool_is_kept(faster, monkeypatch):
 
         return call
 
-    chooser = PoolChooser(prepare, serial_pool=1)
+    chooser = PoolChooser(prepare, usual_pool=0, serial_pool=1)
     for _ in range(400):
         chooser.run([], 1)
     assert used[200:].count(faster) >= 190

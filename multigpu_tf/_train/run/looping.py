@@ -93,7 +93,9 @@ class ResidentStepper(Stepper):
         )
         context.before_update()
         started = time.perf_counter()
-        done, table, *_ = supply.runner.run(fetches, feeds, values, feed_dict, count, **trace)
+        done, table, *_ = supply.runner.run(
+            fetches, feeds, values, feed_dict, count, self._form.compiles, **trace
+        )
         done, seconds = int(done), time.perf_counter() - started
         context.seconds["computing"] += seconds
         if not trace:

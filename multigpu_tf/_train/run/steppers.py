@@ -137,7 +137,8 @@ class Stepper:
                 seconds["waiting"] += started - asked
                 trace = context.timeline.trace(batch.rows) if closes else {}
                 context.before_update()
-                records.append(batch.run(record, feed_dict, **trace))
+                is_compiled = record is not step.record
+                records.append(batch.run(record, feed_dict, is_compiled=is_compiled, **trace))
                 rows.append(batch.rows)
                 elapsed = time.perf_counter() - started
                 seconds["computing"] += elapsed
