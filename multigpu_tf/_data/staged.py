@@ -21,6 +21,7 @@ from multigpu_tf._data.schema import Schema
 from multigpu_tf._data.shards import Shards, full_shards, layout, layout_placeholder
 from multigpu_tf._data.sources import Arrays, Source, Ticket, rows_of
 from multigpu_tf._data.supply import Delivery, Supply
+from multigpu_tf._data.window import Window
 from multigpu_tf._tf import compat, roles
 from multigpu_tf._tf import devices as device_names
 from multigpu_tf._tf.compat import Operation, Session, Tensor, tf
@@ -119,6 +120,17 @@ class StagedSupply(Supply):
 
         return plan, shards_at
 
+    def window(self) -> Window | None:
+        """None unless the batches have one shape, and wait on the device that computes."""
+        device, *others = self.devices
+        if others or device_names.is_gpu(device) or not self.schema.is_regular:
+            return None
+        return Window(self._on_host, self.schema, self.batch_size, device, self._most_a_call)
+
+    @property
+    def _most_a_call(self) -> int:
+        return min(batches_in_a_block(self), _MOST_BATCHES_A_CALL)
+
     def source(
         self,
         data: Any,
@@ -139,8 +151,8 @@ class StagedSupply(Supply):
             with compat.extending(self._graph), roles.building(roles.Role.INPUT):
                 with tf.device(device_names.host_of(self.devices[0])):
                     self._pipes[key] = Pipe(data, schema, len(self.devices), self._stage, part)
-        most = min(batches_in_a_block(self), _MOST_BATCHES_A_CALL)
-        return Piped(self._pipes[key], data, self._ticket_runner, self.enqueue, most, allow_empty)
+        pipe, most = self._pipes[key], self._most_a_call
+        return Piped(pipe, data, self._ticket_runner, self.enqueue, most, allow_empty)
 
     def enqueue(self, batch: Batch | Ticket) -> Ticket:
         """Stages a batch now."""

@@ -56,6 +56,30 @@ def test_it_trains_in_the_loop_and_no_row_passes_through_python(graph, monkeypat
     np.testing.assert_allclose(history["val_loss"][-1], np.mean((prediction - DATA["y"]) ** 2))
 
 
+@needs_xla
+@pytest.mark.parametrize("bad_batches", [[], [0, 7, 8, 39, 74]])
+def test_one_cpu_runs_a_data_set_in_one_compiled_call(bad_batches):
+    """Batches behind a bad one, which ends the call, must be neither lost nor used twice."""
+    data = table(151)  # the last batch is short
+    data.update(flip=data["y"] > 0, times=np.arange(151, dtype=np.int32) % 3)
+    data["x"][[2 * index for index in bad_batches]] = np.nan
+
+    def tower(batch):
+        factor = v1.cast(batch["flip"], v1.float64) - v1.cast(batch["times"], v1.float64)
+        return mlp({"x": batch["x"], "y": batch["y"] * factor})
+
+    rows = dataset({**data, "unused": ["text"] * 151}, 2)
+    optimizer = v1.train.MomentumOptimizer(0.01, 0.5)
+    trainer = mg.Trainer(tower, optimizer, rows, 2, ["/cpu:0"], jit=True, skip_nonfinite=True)
+    with session(1) as sess:
+        history = trainer.fit(sess, rows, 2)
+        weights = mg.get_weights(sess)
+    assert "on staged batches; compiled as one call" in history.path
+    good = [batch for batch in batches(data, 2, 2) if np.isfinite(batch["x"]).all()]
+    assert history.steps == len(good) == 2 * (76 - len(bad_batches))
+    assert_same_weights(weights, train_plainly(tower, optimizer, good))
+
+
 @pytest.mark.parametrize("way", ["arrays as example", "arrays as data", "single steps", "feed"])
 def test_it_mixes_with_the_other_ways(way):
     example, data = (

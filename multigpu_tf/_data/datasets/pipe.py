@@ -17,6 +17,7 @@ from multigpu_tf._data.order import Part
 from multigpu_tf._data.runner import Runner
 from multigpu_tf._data.schema import Schema
 from multigpu_tf._data.shards import cuts, same_rows
+from multigpu_tf._data.window import drop_first
 from multigpu_tf._tf import compat, state
 from multigpu_tf._tf.compat import Operation, Tensor, tf
 
@@ -67,12 +68,6 @@ class Pipe:
         )
         self.peeked, self.clear_log = tf.nest.flatten(log.peek(self.count)), log.clear()
 
-        def drop_next(dropped: Tensor) -> list[Tensor]:
-            with tf.control_dependencies([dropped]):
-                batch = tf.nest.flatten(log.get())
-            with tf.control_dependencies(batch):
-                return [dropped + 1]
-
         def stage_next(_: Tensor, notes: Tensor) -> list[Tensor]:
             optional = tf.data.experimental.get_next_as_optional(iterator)
             has_batch = optional.has_value()
@@ -99,13 +94,13 @@ class Pipe:
             more = tf.concat([goes_on, [logged, _if(self.keeps & (own > 0), own, put), mark]], 0)
             return [has_batch, compat.merge([ended, more])]
 
-        dropped = compat.while_loop(lambda count: count < self.stale, drop_next, [tf.constant(0)])
+        dropped = drop_first(log, self.stale)
         _, notes = compat.while_loop(
             lambda goes_on, notes: goes_on & (tf.size(notes) < NOTES * self.count),
             stage_next,
             [tf.constant(True), tf.placeholder_with_default(np.zeros(0, np.int32), [None])],
         )
-        with tf.control_dependencies(tf.nest.flatten(dropped)):
+        with tf.control_dependencies([dropped]):
             self.notes = tf.identity(notes)
 
     def prepare(self, dataset: tf.data.Dataset) -> tuple[Operation, Pipeline]:

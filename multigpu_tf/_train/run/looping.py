@@ -68,7 +68,8 @@ class ResidentStepper(Stepper):
         if updates > 0:
             self._form = tuner.form(tuner.loops, context.remaining())
             self._loop = self._program.loop(self._supply, self._form)
-            updates = int(min(updates, max(tuner.loops.steps_to_change() / self._accumulate, 1)))
+            to_change = max(tuner.loops.steps_to_change() / self._accumulate, 1)
+            updates = int(min(updates, to_change, self._loop.capacity))
         trace = context.timeline.trace(self._supply.batch_size) if updates > 0 else {}
         return (1 if trace else max(updates, 0)) * self._accumulate, trace
 
@@ -78,7 +79,7 @@ class ResidentStepper(Stepper):
         """Runs the loop, and meanwhile stages ``block``."""
         context, supply, count = self._context, self._supply, len(plan)
         loop = self._loop
-        if loop.is_one_call:  # XLA would compile each length of the plan anew
+        if loop.needs_whole_plan:
             if self._padded is None:
                 self._padded = np.zeros((loop.capacity * self._accumulate, plan.shape[1]), np.int64)
             self._padded[:count] = plan

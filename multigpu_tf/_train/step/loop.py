@@ -7,6 +7,7 @@ is a constant.
 from __future__ import annotations
 
 from multigpu_tf._data.supply import Supply
+from multigpu_tf._data.window import Window
 from multigpu_tf._reduce import crossings
 from multigpu_tf._tf import compat, roles, walk
 from multigpu_tf._tf.compat import Tensor, tf
@@ -26,14 +27,17 @@ class Loop:
         results: the number of batches run, and a table with a record for each.
         is_full: whether it takes only batches of ``batch_size`` rows.
         form: in words, how it is compiled.
+        needs_whole_plan: whether to pad the plan, as XLA would compile each length anew.
         capacity: the most updates in one run.
     """
 
-    def __init__(self, step: Step, supply: Supply, batch_size: int, is_full: bool) -> None:
+    def __init__(self, step: Step, supply: Supply | Window, batch_size: int, is_full: bool) -> None:
         accumulate, width = step.options.accumulate, step.record.shape.as_list()[0]
         self.is_full = is_full
-        self.capacity = max(min(_MOST_BATCHES, max(_MOST_ROWS // batch_size, 16)) // accumulate, 1)
-        self.form, self.is_one_call = NOT_COMPILED, False
+        most = min(_MOST_BATCHES, max(_MOST_ROWS // batch_size, 16))
+        most = min(most, supply.length) if isinstance(supply, Window) else most
+        self.capacity = max(most // accumulate, 1)
+        self.form, self.needs_whole_plan = NOT_COMPILED, False
 
         def body(index: Tensor, _: Tensor, table: Tensor) -> list[Tensor]:
             with walk.recording_ops() as ops:

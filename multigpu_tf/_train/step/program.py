@@ -104,13 +104,8 @@ class Program:
     def loop(self, supply: Supply, form: Form) -> Loop:
         """Built on first use. The example tells which supply needs one beforehand."""
         if (supply, form) not in self._loops:
-            has_carry = bool(self.step.carry.first)
-            is_full = supply is self.resident or supply.schema.is_regular or has_carry
             with compat.extending(self.graph), sessions.unsent(self.graph):
-                loop = Loop(self.step, supply, self.batch_size, is_full)
-                if form.compiles:
-                    self._compile(loop, supply, form)
-            self._loops[supply, form] = loop
+                self._loops[supply, form] = self._build_loop(supply, form)
         return self._loops[supply, form]
 
     def single_step(self, form: Form) -> tuple[Tensor, str]:
@@ -138,18 +133,33 @@ class Program:
             return f"the step cannot be copied ({error}). Change that part"
         return None
 
-    def _compile(self, loop: Loop, supply: Supply, form: Form) -> None:
+    def _build_loop(self, supply: Supply, form: Form) -> Loop:
         # XLA compiles for one device only, and in its loop a CPU's convolutions crawl.
-        if len(supply.devices) == 1 and supply is self.resident and not form.with_convolutions:
-            try:
-                loop.results = xla.compile_loop(loop.ops, loop.results, supply.devices[0])
-                loop.is_one_call, loop.form = True, "compiled as one call"
-                self.resident.has_few_lengths = True
-                return
-            except xla.CannotCompile as error:
-                level = logging.WARNING if self.jit else logging.INFO
-                _log.log(level, "jit compiles parts of the loop, not all of it, as %s.", error)
-        loop.form = self._compile_by_device(loop.ops, loop.results, form, self.jit is None)
+        may_be_one_call = form.compiles and not form.with_convolutions and not supply.devices[1:]
+        if may_be_one_call and supply is self.staged:
+            window = self.staged.window()
+            if window is not None and window.length >= self.step.options.accumulate:
+                loop = Loop(self.step, window, self.batch_size, True)
+                if self._compile_as_one_call(loop):
+                    loop.results[0] = window.drop(loop.results[0])
+                    return loop
+        is_full = supply is self.resident or supply.schema.is_regular or bool(self.step.carry.first)
+        loop = Loop(self.step, supply, self.batch_size, is_full)
+        if may_be_one_call and supply is self.resident and self._compile_as_one_call(loop):
+            loop.needs_whole_plan = self.resident.has_few_lengths = True
+        elif form.compiles:
+            loop.form = self._compile_by_device(loop.ops, loop.results, form, self.jit is None)
+        return loop
+
+    def _compile_as_one_call(self, loop: Loop) -> bool:
+        try:
+            loop.results = xla.compile_loop(loop.ops, loop.results, self.supply.devices[0])
+        except xla.CannotCompile as error:
+            level = logging.WARNING if self.jit else logging.INFO
+            _log.log(level, "jit compiles parts of the loop, not all of it, as %s.", error)
+            return False
+        loop.form = "compiled as one call"
+        return True
 
     def _compile_by_device(
         self, ops: Sequence[Operation], results: Sequence[Tensor], form: Form, is_wary: bool
