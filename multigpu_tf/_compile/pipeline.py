@@ -21,7 +21,7 @@ from multigpu_tf._compile.feeding import FeedCheck
 from multigpu_tf._compile.ir import Node, Value
 from multigpu_tf._compile.layouts import Split
 from multigpu_tf._compile.options import Passes
-from multigpu_tf._compile.passes import hoisting, pacing, uncoupling
+from multigpu_tf._compile.passes import hoisting, pacing, row_updates, uncoupling
 from multigpu_tf._compile.passes.precision import HalfProducts
 from multigpu_tf._compile.passes.xla import Compiler
 from multigpu_tf._compile.spanning import Count
@@ -167,6 +167,7 @@ class Partition:
                 if is_last:
                     uncoupling.uncouple(ops)
                     hoisting.hoist_products(ops)
+                    row_updates.split_row_updates(ops)
                 # Ranks must wait in one order, and a connection hides an edge from the pass.
                 if paces and self._peers.is_alone and not self.connections:
                     pacing.pace(ops, _grouped(results, requests), self._variables)

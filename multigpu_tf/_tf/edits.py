@@ -11,7 +11,7 @@ Invariants that callers keep:
 from __future__ import annotations
 
 import contextlib
-from typing import Callable, Iterable, Iterator, Mapping
+from typing import Callable, Iterable, Iterator, Mapping, Sequence
 
 from multigpu_tf._tf import compat, walk
 from multigpu_tf._tf.compat import Operation, Tensor
@@ -79,6 +79,19 @@ def merge_reads(ops: Iterable[Operation]) -> None:
             kept: Operation = first.setdefault(key, op)
             if kept is not op:
                 redirect(op.outputs[0], kept.outputs[0])
+
+
+def add_for(
+    op: Operation,
+    kind: str,
+    inputs: Sequence[Tensor],
+    before: Sequence[Operation] = (),
+    **attrs: object,
+) -> Operation:
+    """A new op with the device of ``op``. Its inputs alone decide which loop it is in."""
+    node = compat.node_def(kind, op.graph.unique_name(f"{op.name}/{kind}"), attrs)
+    node.device = op.device
+    return compat.create_op(node, list(inputs), list(before), op)
 
 
 @contextlib.contextmanager

@@ -7,10 +7,14 @@ from tests.support import devices, v1, weight
 F64 = v1.float64
 
 
+def centered(hidden):
+    return hidden - v1.reduce_mean(hidden, 0)
+
+
 def model(x, y):
     """Its rows meet, so towers that each saw only their own would train differently."""
     hidden = v1.matmul(x, weight("w1", [3, 4]))
-    hidden = v1.tanh(hidden - v1.reduce_mean(hidden, 0), name="hidden")
+    hidden = v1.tanh(centered(hidden), name="hidden")
     return v1.reduce_mean(v1.square(v1.matmul(hidden, weight("w2", [4, 1]))[:, 0] - y), name="loss")
 
 
@@ -48,10 +52,15 @@ def started(sess):
     return sess
 
 
-def products_ran_on(sess, fetches, feed=None):
+def nodes_of(sess, fetches, feed=None):
+    """Runs them, and returns the nodes of the graphs that ran."""
     metadata = v1.RunMetadata()
     sess.run(fetches, feed, v1.RunOptions(output_partition_graphs=True), metadata)
-    nodes = [node for graph in metadata.partition_graphs for node in graph.node]
+    return [node for graph in metadata.partition_graphs for node in graph.node]
+
+
+def products_ran_on(sess, fetches, feed=None):
+    nodes = nodes_of(sess, fetches, feed)
     return len({node.device for node in nodes if "MatMul" in node.op})
 
 

@@ -7,9 +7,10 @@ forward loop kept, which this one lets go.
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple, Sequence
 
-from multigpu_tf._tf import compat, edits, frames, rewrites
+from multigpu_tf._tf import edits, frames, rewrites
 from multigpu_tf._tf.compat import Operation, Tensor, tf
 
 _FEWEST_ELEMENTS = 1 << 14
@@ -81,13 +82,7 @@ def _hoist(found: _Sum) -> dict[Operation, Operation]:
     product, enter = term[0], merge.inputs[0].op
     (total,) = switch.outputs[0].consumers()[0].outputs
     readers = set(total.consumers())
-
-    def new(
-        kind: str, inputs: list[Tensor], waits: Sequence[Operation] = (), **attrs: object
-    ) -> Operation:
-        node = compat.node_def(kind, product.graph.unique_name(f"{product.name}/{kind}"), attrs)
-        node.device = merge.device
-        return compat.create_op(node, inputs, list(waits), product)
+    new = functools.partial(edits.add_for, product)
 
     # These wait for the first value, so that they are skipped whenever the loop is.
     starts = [new("Identity", [enter.inputs[0]], T=total.dtype)]

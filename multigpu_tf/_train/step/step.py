@@ -7,7 +7,7 @@ import math
 from typing import Any, Iterable, Mapping, Sequence
 
 from multigpu_tf._checks import warn
-from multigpu_tf._compile.passes import copying, hoisting, pacing, uncoupling
+from multigpu_tf._compile.passes import copying, hoisting, pacing, row_updates, uncoupling
 from multigpu_tf._data.carry import Carry
 from multigpu_tf._data.shards import Shards
 from multigpu_tf._model.metrics import Meter, meters_over_ranks
@@ -255,7 +255,9 @@ class Step:
         """The record of the same step on other inputs, and whether that step was finite."""
         shards = self.carry.added_to(shards, full_batch, [batch_number])
         given = zip(self._inputs, [*shards.tensors(), batch_number, closes])
-        copy = self._copy(self._ops, given, full_batch)
+        with walk.recording_ops() as ops:
+            copy = self._copy(self._ops, given, full_batch)
+        row_updates.split_row_updates(ops)
         states = {name: [copy[part] for part in parts] for name, parts in self._carried.items()}
         with tf.control_dependencies([copy[each] for each in self.undo.opened]):
             stores = self.carry.keep(states, shards, full_batch)
