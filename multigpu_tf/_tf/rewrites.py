@@ -20,9 +20,10 @@ def joined_products(total: Tensor) -> Tensor:
     if op.type == "Cast" and not op.control_inputs:
         inner = joined_products(op.inputs[0])
         return total if inner is op.inputs[0] else tf.cast(inner, total.dtype)
-    is_sum = op.type == "AddN" and not op.control_inputs
+    if op.type != "AddN" or op.control_inputs:
+        return total
     here = [t.op for t in op.inputs if t.op.device == op.device and not t.op.control_inputs]
-    terms = list(filter(is_weight_gradient, here)) if is_sum else []
+    terms = list(filter(is_weight_gradient, here))
     if len(terms) < _FEWEST_PRODUCTS:
         return total
     factors = (tf.concat([term.inputs[index] for term in terms], 0) for index in (0, 1))

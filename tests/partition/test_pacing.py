@@ -8,15 +8,11 @@ import multigpu_tf as mg
 from multigpu_tf._tf import walk
 from tests.core.test_spread import DATA, WIDTH, named
 from tests.partition.oracle import assert_close, control_flow
-from tests.session.both import started
-from tests.support import assert_same_weights, batches, devices, train_plainly, v1
+from tests.session.both import centered, started
+from tests.support import assert_same_weights, batches, devices, session, train_plainly, v1
 
 pytestmark = pytest.mark.usefixtures("graph")
 LAYERS = 9
-
-
-def centered(hidden):
-    return hidden - v1.reduce_mean(hidden, 0)
 
 
 def loss_of(shard, normalize=centered):
@@ -42,13 +38,20 @@ def test_a_trainer_shares_its_transfers_out_among_the_gaps(graph, options):
     forward = [op for op in holds if op.inputs[0].op.type == "ReadVariableOp"]
     assert len(forward) >= LAYERS and len(holds) - len(forward) >= LAYERS
     assert max(collections.Counter(op.control_inputs[0] for op in holds).values()) <= 2
-    with started(v1.Session(config=mg.session_config(devices(3)))) as sess:
-        trainer.fit(sess, DATA, shuffle=False)
+    data = {name: column[:32] for name, column in DATA.items()}
+    with session(3) as sess:
+        trainer.fit(sess, data, shuffle=False)
         trained = mg.get_weights(sess)
         trainer.evaluate(sess, DATA)
         assert_same_weights(mg.get_weights(sess), trained)
-    if "accumulate" not in options:
-        assert_same_weights(trained, train_plainly(loss_of, optimizer(), batches(DATA, 8)))
+    parts = options.get("accumulate", 1)
+
+    def by_batches(rows):
+        """Each batch of an update is centered by itself."""
+        with v1.variable_scope("", reuse=v1.AUTO_REUSE):
+            return v1.reduce_mean([loss_of({"x": x}) for x in v1.split(rows["x"], parts)])
+
+    assert_same_weights(trained, train_plainly(by_batches, optimizer(), batches(data, 8 * parts)))
 
 
 def test_a_model_without_exchanges_holds_nothing_back(graph):
@@ -64,7 +67,7 @@ def test_no_fetch_comes_to_run_anothers_work():
     fetches = [loss, apart, optimizer().minimize(loss)]
     ours = mg.parallelize(fetches, [x, other], devices(3))
     assert held(walk.ancestors([ours[2]]))
-    with started(v1.Session(config=mg.session_config(devices(3)))) as sess:
+    with session(3) as sess:
         for index, fed in enumerate([x, other]):
             assert not any("gradients" in op.name for op in walk.ancestors([ours[index]]))
             feed = {fed: DATA["x"]}

@@ -7,7 +7,7 @@ import multigpu_tf as mg
 from multigpu_tf._tf import walk
 from tests.core.test_choosing import free_compiling  # noqa: F401
 from tests.partition.oracle import control_flow, normal
-from tests.session.both import F64, TOWERS, on_both, started
+from tests.session.both import F64, TOWERS, centered, nodes_of, on_both, started
 from tests.support import (
     assert_same_weights,
     batches,
@@ -36,22 +36,12 @@ def recurrent(x, trips, then=v1.identity, depth=1):
     return v1.reduce_mean(v1.square(loop(x * weight("scale", [WIDTH]), depth) - 0.5))
 
 
-def nodes_of(sess, step, feed):
-    metadata = v1.RunMetadata()
-    sess.run(step, feed, v1.RunOptions(output_partition_graphs=True), metadata)
-    return [node for graph in metadata.partition_graphs for node in graph.node]
-
-
-def centered(hidden):
-    return hidden - v1.reduce_mean(hidden, 0)
-
-
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize(
     "options, is_apart", [({}, True), ({"depth": 2}, True), ({"then": centered}, False)]
 )
 def test_in_a_session(version, options, is_apart):
-    ran = []
+    nodes = []
 
     def program(open_session):
         v1.set_random_seed(1)
@@ -61,11 +51,10 @@ def test_in_a_session(version, options, is_apart):
             step = sgd(0.1).minimize(loss)
         sess, rows = started(open_session()), normal(7, WIDTH)
         losses = [sess.run([loss, step], {x: rows, trips: run % 3})[0] for run in range(RUNS)]
-        ran[:] = nodes_of(sess, [loss, step], {x: rows, trips: 2})
+        nodes[:] = nodes_of(sess, [loss, step], {x: rows, trips: 2})
         return losses, sess
 
     assert "fixed shapes" in on_both(program, share=0.5).plans[0].choice
-    nodes = ran
     conditions = {node.device for node in nodes if node.op == "LoopCond"}
     assert len(conditions) == (TOWERS if is_apart else 1)
     if not options:
