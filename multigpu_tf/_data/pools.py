@@ -13,6 +13,7 @@ from typing import Any, Callable, Sequence
 
 Call = Callable[[Sequence[Any]], Any]
 
+IN_PARALLEL = "ops in parallel"
 # Longer steps cannot gain enough to repay preparing the run a second time.
 _SHORT_STEP_SECONDS = 2e-3
 _STEPS_BEFORE_TRYING = 100
@@ -37,8 +38,10 @@ class PoolChooser:
         self._runs_to_trial = math.inf if serial_pool is None else 0
 
     @property
-    def is_serial(self) -> bool:
-        return bool(self._best)
+    def words(self) -> str:
+        if self._pause == _FIRST_PAUSE:  # no trial has ended
+            return IN_PARALLEL
+        return f"{'one op at a time' if self._best else IN_PARALLEL}, as that measured faster"
 
     def run(self, values: Sequence[Any], steps: int) -> Any:
         if self._runs_to_trial > 0:

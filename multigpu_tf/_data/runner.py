@@ -7,7 +7,7 @@ from typing import Any, Hashable, Mapping, Sequence
 
 import numpy as np
 
-from multigpu_tf._data.pools import PoolChooser
+from multigpu_tf._data.pools import IN_PARALLEL, PoolChooser
 from multigpu_tf._tf import compat, threads
 from multigpu_tf._tf.compat import Session, Tensor, tf
 from multigpu_tf._tf.routing import identify
@@ -22,7 +22,7 @@ class Runner:
         """Given the number of ``devices``, it also looks for the faster thread pool."""
         self.sess = sess
         self._devices = devices
-        self.is_serial = False  # whether the latest of many steps ran one op at a time
+        self.threads = IN_PARALLEL  # in words, for the latest run of many steps
         self.is_steady = True  # whether the latest run's thread pool has been picked
         # Each entry keeps its fetches alive, so that the ids in its key stay theirs.
         self._compiled: dict[Hashable, tuple[PoolChooser, Any]] = {}
@@ -57,7 +57,7 @@ class Runner:
                 None if self._devices is None else threads.serial_pool(sess, self._devices),
             )
             entry = self._compiled[key] = (chooser, fetches)
-        self.is_serial = entry[0].is_serial if steps > 1 else self.is_serial
+        self.threads = entry[0].words if steps > 1 else self.threads
         self.is_steady = entry[0].is_steady
         return entry[0].run(values, steps)
 

@@ -17,7 +17,7 @@ from multigpu_tf._compile.choose.forms import PLAIN, Form, outlook
 from multigpu_tf._compile.ir import Node
 from multigpu_tf._compile.options import Passes
 from multigpu_tf._compile.plan.report import Plan
-from multigpu_tf._data.pools import PoolChooser
+from multigpu_tf._data.pools import IN_PARALLEL, PoolChooser
 from multigpu_tf._reduce.peers import Peers
 from multigpu_tf._reduce.placement import Variables
 from multigpu_tf._session import spreading
@@ -118,6 +118,10 @@ class Version:
     @property
     def is_steady(self) -> bool:
         return self._pools is None or self._pools.is_steady
+
+    @property
+    def threads(self) -> str:
+        return IN_PARALLEL if self._pools is None else self._pools.words
 
     def speed_up(self, devices: Sequence[str]) -> None:
         """For a run that is often repeated: makes it a callable, and tries it on one thread."""
@@ -284,7 +288,9 @@ class Case:
         results = self._versions[form](values, None, metadata)
         chooser.note(form, 1, time.perf_counter() - started, self._versions[form].is_steady)
         self.version, self._is_final = self._versions[chooser.best], chooser.is_final
-        self._plan.choice = f"{self._why}; {self.version.words}{chooser.reason()}"
+        self._plan.choice = (
+            f"{self._why}; {self.version.words}{chooser.reason()}; {self.version.threads}"
+        )
         return results
 
     def _new_chooser(self) -> Chooser:

@@ -47,7 +47,7 @@ class ResidentStepper(Stepper):
             return super().path()
         chooser = self._context.tuner.loops
         form = self._program.loop(self._supply, chooser.best).form + chooser.reason()
-        threads = "one op at a time" if self._supply.runner.is_serial else "ops in parallel"
+        threads = self._supply.runner.threads
         return f"the loop, on {self._data}; {form}; {threads}; {self._program.placement}"
 
     def _over_rows(self, rows: np.ndarray) -> Iterator[Chunk]:
