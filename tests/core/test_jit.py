@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 import multigpu_tf as mg
@@ -75,3 +76,30 @@ def test_no_call_hands_a_variable_on_to_the_next(graph):
     calls = [op for op in graph.get_operations() if op.type == "StatefulPartitionedCall"]
     handed = [tensor.shape.as_list() for call in calls for tensor in call.outputs if tensor.shape]
     assert [12, 5] in handed and [5, 3] not in handed
+
+
+@pytest.mark.parametrize("way", ["arrays", "data set", "single steps"])
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("skips", [False, True])
+def test_a_label_out_of_range_is_never_skipped_as_nan(way, count, skips):
+    def tower(batch):
+        logits = batch["x"]
+        for index in range(8):
+            logits = v1.tanh(logits @ weight(f"w{index}", [3, 3]))
+        losses = v1.nn.sparse_softmax_cross_entropy_with_logits(labels=batch["y"], logits=logits)
+        return v1.reduce_mean(losses)
+
+    def rows(last_label):
+        data = {"x": table(12)["x"], "y": np.int32([0, 1, 2] * 3 + [0, 1, last_label])}
+        return v1.data.Dataset.from_tensor_slices(data).batch(4) if way == "data set" else data
+
+    cpus, feed_dict = (
+        ["/cpu:0", "/cpu:1"][:count],
+        (lambda _: {}) if way == "single steps" else None,
+    )
+    trainer = mg.Trainer(tower, sgd(), rows(2), 4, cpus, jit=True, skip_nonfinite=skips)
+    with v1.Session(config=mg.session_config(cpus)) as sess:
+        sess.run(v1.global_variables_initializer())
+        assert "; compiled" in trainer.fit(sess, rows(2), feed_dict=feed_dict).path
+        with pytest.raises((v1.errors.InvalidArgumentError, FloatingPointError), match="label"):
+            trainer.fit(sess, rows(3), feed_dict=feed_dict)

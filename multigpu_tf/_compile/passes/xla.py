@@ -22,8 +22,13 @@ class CannotCompile(Exception):
     """Says which op is in the way."""
 
 
-def compile_loop(ops: Sequence[Operation], results: Sequence[Tensor], device: str) -> list[Tensor]:
-    """``results`` from one compiled op. The loop may hold one branch, and nothing else nested."""
+def compile_loop(
+    ops: Sequence[Operation], results: Sequence[Tensor], device: str, *, nan_raises: bool
+) -> list[Tensor]:
+    """``results`` from one compiled op. The loop may hold one branch, and nothing else nested.
+
+    Unless ``nan_raises``, no op is compiled that would give NaN in place of an error.
+    """
     exits = [op for op in ops if op.type == "Exit"]  # XLA wants each loop variable whole
     needed = walk.ancestors([*results, *exits], set(ops).__contains__)
     home = device_names.canonical(device)
@@ -42,6 +47,8 @@ def compile_loop(ops: Sequence[Operation], results: Sequence[Tensor], device: st
             and _means_the_same(op)
         ):
             problem = "is kept out of XLA"
+        elif _refuses_labels(op) and not nan_raises:
+            problem = "must refuse a label that is out of range, and not have its step skipped"
         elif not _is_static(op):
             problem = "has a shape that is not static"
         if problem:
@@ -63,11 +70,18 @@ def _outside_problem(inputs: Iterable[Tensor], home: str) -> str | None:
 
 
 def compile_by_device(
-    ops: Sequence[Operation], results: Sequence[Tensor], only_static: bool, with_convolutions: bool
+    ops: Sequence[Operation],
+    results: Sequence[Tensor],
+    only_static: bool,
+    with_convolutions: bool,
+    *,
+    nan_raises: bool,
 ) -> int:
     """Replaces stretches of ``ops`` by compiled calls, and returns the number of calls."""
     needed = walk.ancestors(results, set(ops).__contains__)
     left_out = {tensor.op for tensor in results}
+    if not nan_raises:
+        left_out.update(op for op in needed if _has_unchecked_labels(op, needed))
     return len(_compile(needed, _gaining(needed, left_out, only_static, with_convolutions)))
 
 
@@ -380,7 +394,7 @@ def _has_unchecked_labels(op: Operation, ops: set[Operation]) -> bool:
 
 
 def _check_labels(op: Operation, members: set[Operation]) -> None:
-    """In a ``Trainer``, labels that this cannot check still end the run, by their NaN."""
+    """Labels that this cannot check reach XLA only where their NaN would end the run."""
     entry = _labels_entry(op, members) if _refuses_labels(op) else None
     if entry is not None:
         user, index = entry

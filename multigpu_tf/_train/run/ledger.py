@@ -11,6 +11,7 @@ from multigpu_tf._checks import warn
 from multigpu_tf._reduce.merging import MEAN
 from multigpu_tf._reduce.peers import Peers
 from multigpu_tf._reduce.tally import Tally
+from multigpu_tf._tf import walk
 from multigpu_tf._train.run.history import History
 from multigpu_tf._train.run.tuner import Tuner
 from multigpu_tf._train.saving.position import Position
@@ -111,10 +112,14 @@ class Ledger:
         position = self._position
         what = "the gradient's norm" if has_loss else "the loss"
         value = record[records.HALF_SQUARED_NORM if has_loss else records.LOSS]
+        # On a GPU, or compiled, this op answers a label that is out of range with NaN.
+        has_labels = "SparseSoftmaxCrossEntropyWithLogits" in walk.op_types(self._step.needed)
         self.refused = FloatingPointError(
             f"step {position.steps + 1} (epoch {position.epoch + 1}, batch "
             f"{position.batch + batches}): {what} is {value}. The variables are as they were after "
             f"step {position.steps}. Pass skip_nonfinite=True to skip such steps."
+            + " Check also that each label is one of the classes."
+            * has_labels
         )
         raise self.refused
 

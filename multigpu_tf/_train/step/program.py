@@ -86,6 +86,7 @@ class Program:
         # Noise that is not keyed must stay with one form.
         self.jit = False if compat.IS_V1 or (step.unkeyed_noise and jit is not True) else jit
         self.first_form = COMPILED if self.jit is True else PLAIN
+        self._nan_raises = not (skips or options.loss_scale == "dynamic" or step.handles_overflow)
         self._steps = {PLAIN: (step.record, NOT_COMPILED)}
         self._loops: dict[tuple[Supply, Form], Loop] = {}
         self.single_step(self.first_form)
@@ -138,7 +139,9 @@ class Program:
         may_be_one_call = form.compiles and not form.with_convolutions and not supply.devices[1:]
         if may_be_one_call and supply is self.staged:
             window = self.staged.window()
-            if window is not None and window.length >= self.step.options.accumulate:
+            if (
+                window is not None and self.step.options.accumulate == 1
+            ):  # or it has a second branch
                 loop = Loop(self.step, window, self.batch_size, True)
                 if self._compile_as_one_call(loop):
                     loop.results[0] = window.drop(loop.results[0])
@@ -153,7 +156,9 @@ class Program:
 
     def _compile_as_one_call(self, loop: Loop) -> bool:
         try:
-            loop.results = xla.compile_loop(loop.ops, loop.results, self.supply.devices[0])
+            loop.results = xla.compile_loop(
+                loop.ops, loop.results, self.supply.devices[0], nan_raises=self._nan_raises
+            )
         except xla.CannotCompile as error:
             level = logging.WARNING if self.jit else logging.INFO
             _log.log(level, "jit compiles parts of the loop, not all of it, as %s.", error)
@@ -166,7 +171,10 @@ class Program:
     ) -> str:
         # XLA compiles anew for each shape, so sizes that change would keep it compiling.
         is_regular = self.supply.schema.is_regular
-        if xla.compile_by_device(ops, results, is_wary or not is_regular, form.with_convolutions):
+        only_static = is_wary or not is_regular
+        if xla.compile_by_device(
+            ops, results, only_static, form.with_convolutions, nan_raises=self._nan_raises
+        ):
             extent = ", convolutions too" * form.with_convolutions
             return "compiled by device" + (extent if is_regular else ", where shapes are fixed")
         stretch = "stretch of ops" if is_regular else "stretch of ops with fixed shapes"
