@@ -137,15 +137,14 @@ class Program:
     def _build_loop(self, supply: Supply, form: Form) -> Loop:
         # XLA compiles for one device only, and in its loop a CPU's convolutions crawl.
         may_be_one_call = form.compiles and not form.with_convolutions and not supply.devices[1:]
-        if may_be_one_call and supply is self.staged:
-            window = self.staged.window()
-            if (
-                window is not None and self.step.options.accumulate == 1
-            ):  # or it has a second branch
-                loop = Loop(self.step, window, self.batch_size, True)
-                if self._compile_as_one_call(loop):
-                    loop.results[0] = window.drop(loop.results[0])
-                    return loop
+        # Accumulating adds a branch, which that loop cannot hold.
+        is_plain_queue = supply is self.staged and self.step.options.accumulate == 1
+        window = self.staged.window() if may_be_one_call and is_plain_queue else None
+        if window is not None:
+            loop = Loop(self.step, window, self.batch_size, True)
+            if self._compile_as_one_call(loop):
+                loop.results[0] = window.drop(loop.results[0])
+                return loop
         is_full = supply is self.resident or supply.schema.is_regular or bool(self.step.carry.first)
         loop = Loop(self.step, supply, self.batch_size, is_full)
         if may_be_one_call and supply is self.resident and self._compile_as_one_call(loop):
