@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import statistics
 from typing import Any, Sequence
 
@@ -15,6 +16,7 @@ CHECKS = {
     "staged-runs": "the speed of fit on staged arrays and on a stream, over that on resident data",
     "precision": "the speed of bfloat16 over float32, on a 1,024-wide mlp",
     "jit-auto": "the speed of jit='auto', once it has chosen, over the better of its two forms",
+    "short-run": "the default's time over that of never compiling, at the worst length of run",
     "whole-batch": "the speed of the default over whole_batch=False, where rows never meet",
     "session": "the speed a core of mg.Session over that of the unported program",
     "tower-memory": "a tower's peak memory over one device's, on that tower's rows",
@@ -48,6 +50,9 @@ def run_check(
     elif name == "tower-memory":
         models = ("mlp", "cnn", "resnet", "transformer", "lstm")
         cases = [{"model": m, "towers": towers} for m in models for towers in tower_counts]
+    elif name == "short-run":
+        ways = itertools.product(("policy", "mlp"), tower_counts, ("fit", "session"))
+        cases = [{"model": model, "towers": towers, "way": way} for model, towers, way in ways]
     elif name == "jit-auto":
         cases = [
             {"model": m, "towers": towers} for m in ("policy", "mlp") for towers in tower_counts

@@ -15,7 +15,7 @@ import multigpu_tf as mg
 from ._ours import Fit, InOurSession, StagedSteps
 from ._peers.unported import Unported
 from ._processes import Skipped
-from ._runner import process_bytes, v1
+from ._runner import Runner, process_bytes, v1
 from ._workloads import Workload
 
 MEGABYTE = 1e6
@@ -82,6 +82,27 @@ def jit_auto(model: str, towers: int, epochs: int = 8, rounds: int = 11) -> dict
         "jit_over_plain": compiled,
         "ratio": auto / max(compiled, 1),
     }
+
+
+def short_run(model: str, towers: int, way: str, seconds: float = 30) -> dict[str, Any]:
+    """An epoch a call, so that the library never knows how long the run will be."""
+    workload = Workload.named(model)
+    runners: list[Runner]
+    if way == "fit":
+        runners = [Fit(workload, towers, jit=False), Fit(workload, towers)]
+    else:
+        runners = [Unported(workload, 1), InOurSession(workload, towers)]
+    for runner in runners:  # The first run prepares the plain form, which is no choice.
+        runner.train(1)
+    plain = default = 0.0
+    ratios = []
+    while plain < seconds:
+        plain, default = plain + runners[0].timed(1), default + runners[1].timed(1)
+        if plain >= seconds / 10:  # Less time than that is mostly noise.
+            ratios.append((default / plain, plain))
+    worst, at = max(ratios)
+    line = {"model": model, "towers": towers, "way": way, "worst": worst, "at_seconds": at}
+    return {**line, "at_end": ratios[-1][0], "choice": runners[1].choice()}
 
 
 def whole_batch(model: str, towers: int, epochs: int = 4, rounds: int = 21) -> dict[str, Any]:

@@ -169,3 +169,10 @@ def test_the_whole_batch_check_sets_the_default_against_the_per_tower_way(monkey
     )
     line = _checks.whole_batch("policy", towers=1, epochs=1, rounds=1)
     assert (line["ratio"], line["ratio_with_jit"]) == (2, 4)
+
+
+def test_the_short_run_check_finds_the_worst_length_of_run(monkeypatch):
+    default = iter([1, 1, 1, 3, 0.5, 0.5, 0.5, 0.5])
+    script(monkeypatch, lambda runner, _: 1 if runner.options else next(default))
+    line = _checks.short_run("policy", towers=1, way="fit", seconds=8)
+    assert [line[key] for key in ("worst", "at_seconds", "at_end")] == [1.5, 4, 1]

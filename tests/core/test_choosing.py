@@ -27,7 +27,7 @@ pytestmark = pytest.mark.usefixtures("graph")
 STEP, COST = 1e-3, 1.0
 
 
-def play(steps, paces, gain=0.6, times=True, is_known=True):
+def play(steps, paces, gain=0.6, times=True, is_known=True, real_cost=COST):
     """A run on a scripted clock. Returns the chooser, each step's form, and the seconds."""
     others = [Candidate(COMPILED, COST, gain), Candidate(ALL_COMPILED, COST)]
     chooser = Chooser(Outlook(STEP, [Candidate(PLAIN), *others], "as its ops are small"), times)
@@ -35,7 +35,7 @@ def play(steps, paces, gain=0.6, times=True, is_known=True):
     for step in range(steps):
         form = chooser.choose((steps - step) * is_known)
         seconds = STEP * paces[[PLAIN, COMPILED, ALL_COMPILED].index(form)]
-        seconds += COST * (form not in seen)
+        seconds += real_cost * (form not in seen)
         chooser.note(form, 1, seconds)
         taken.append(form)
         seen.add(form)
@@ -43,25 +43,38 @@ def play(steps, paces, gain=0.6, times=True, is_known=True):
     return chooser, taken, total
 
 
-@pytest.mark.parametrize("steps", [10, 1000, 1500, 3000, 12_000, 25_000])
-@pytest.mark.parametrize("gain, paces", [(0.6, [1, 0.4, 3]), (0, [1, 1.3, 3])])
-def test_choosing_costs_a_run_of_known_length_a_tenth_at_most(steps, gain, paces):
-    assert play(steps, paces, gain)[2] <= 1.11 * steps * STEP
+@pytest.mark.parametrize("steps", [10, 1500, 4100, 10_100, 12_000, 20_200, 25_000])
+@pytest.mark.parametrize("gain, paces", [(0.6, [1, 0.4, 3]), (0.6, [1, 2, 3]), (0, [1, 1.3, 3])])
+@pytest.mark.parametrize("is_known", [True, False])
+def test_choosing_costs_a_run_a_tenth_at_most_even_if_the_rule_is_wrong(
+    steps, gain, paces, is_known
+):
+    assert play(steps, paces, gain, is_known=is_known)[2] <= 1.105 * steps * STEP
+
+
+def test_a_form_that_cost_more_than_expected_puts_the_next_off():
+    _, taken, _ = play(55_000, [1, 1.3, 3], is_known=False, real_cost=3 * COST)
+    assert 40_000 < taken.index(ALL_COMPILED) < 41_000
+
+
+def test_long_steps_are_not_risked_in_a_short_run():
+    chooser = Chooser(Outlook(5.0, [Candidate(PLAIN), Candidate(COMPILED, COST)], ""), True)
+    assert chooser.choose(30) == PLAIN and chooser.choose(33) == COMPILED
 
 
 @pytest.mark.parametrize("is_known", [True, False])
 @pytest.mark.parametrize("paces", [[1, 0.4, 3], [1, 1.3, 3], [1, 0.9, 0.5]])
 def test_a_long_run_ends_at_the_fastest_form(paces, is_known):
-    chooser, taken, _ = play(40_000, paces, is_known=is_known)
+    chooser, taken, _ = play(60_000, paces, is_known=is_known)
     assert taken[-1] == [PLAIN, COMPILED, ALL_COMPILED][np.argmin(paces)]
     assert chooser.is_final and "times as fast" in chooser.reason()
 
 
-@pytest.mark.parametrize("is_known, plain_steps", [(True, 0), (False, 4000)])
+@pytest.mark.parametrize("is_known, plain_steps", [(True, 0), (False, 10_000)])
 def test_a_run_that_must_repeat_goes_by_the_rule_whatever_the_clock_says(is_known, plain_steps):
     for paces in ([1, 0.4, 0.1], [1, 9, 9]):
-        chooser, taken, _ = play(5000, paces, times=False, is_known=is_known)
-        assert taken == [PLAIN] * plain_steps + [COMPILED] * (5000 - plain_steps)
+        chooser, taken, _ = play(11_000, paces, times=False, is_known=is_known)
+        assert taken == [PLAIN] * plain_steps + [COMPILED] * (11_000 - plain_steps)
         assert chooser.reason() == ", by the rule, as its ops are small"
 
 
@@ -81,7 +94,7 @@ def free_compiling(monkeypatch):
 
     def cheap(*arguments, **options):
         found = real(*arguments, **options)
-        cost = 7.5 * found.step_seconds
+        cost = 3 * found.step_seconds
         return found._replace(candidates=[c._replace(cost=cost) for c in found.candidates])
 
     monkeypatch.setattr("multigpu_tf._train.run.tuner.outlook", cheap)

@@ -7,9 +7,8 @@ import statistics
 
 from multigpu_tf._compile.choose.forms import Candidate, Form, Outlook
 
-# Building and trying forms may cost a tenth of a run. The rule's favourite may cost more of the
-# steps that are done, as a program that has trained for a while is likely to go on, and to gain.
-_OF_RUN, _OF_DONE = 0.1, 0.25
+_SHARE = 0.1  # of a run, that building and trying forms may cost; no gain is counted on
+_STEPS_AT_RISK = 3  # that the shortest trial loses, if its form is half as fast
 # A form has shown its speed after this many turns, or after two that took this long.
 _TURNS, _SECONDS = 9, 1.0
 _TURN_SECONDS = 0.004  # shorter runs are timed together
@@ -55,6 +54,7 @@ class Chooser:
         self._first = first.form
         self._trial: _Trial | None = None
         self._done = self._invested = 0.0  # seconds
+        self._paid: dict[Form, float] = {}  # ahead of their first run
         self._steps = 0.0
         self._warm: set[Form] = set()
         self._margin: float | None = None  # over the next best form, if that was measured
@@ -68,27 +68,23 @@ class Chooser:
         """``remaining`` counts the steps that are known to follow."""
         if self._trial is None and self._waiting and not self.steps_to_change(remaining):
             candidate = self._waiting.pop(0)
-            self._invested += 0 if candidate.gain else candidate.cost
-            if self._times and (self.best in self._warm or not candidate.gain):
+            self._invested += candidate.cost
+            self._paid[candidate.form] = candidate.cost
+            if self._times:
                 self._trial = _Trial(self.best, candidate)
             else:
-                skipped = Candidate(self.best, candidate.cost / 4)
-                self._waiting = [skipped, *self._waiting] if self._times else []
-                self.best, self._pace = candidate.form, self._pace * (1 - candidate.gain)
+                self.best, self._waiting = candidate.form, []
         return self.best if self._trial is None else self._trial.forms[self._trial.turn]
 
     def steps_to_change(self, remaining: float = 0) -> float:
         """A run that stops there makes the change at the same step each time."""
         if not self._waiting or self._trial is not None:
             return math.inf
-        candidate = self._waiting[0]
-        price = candidate.cost + self._invested
-        if price <= (candidate.gain + _OF_RUN) * remaining * self._pace:
-            return 0
-        if self._times:
-            share = _OF_DONE if candidate.gain else _OF_RUN
-            return 0 if price <= share * self._done else math.inf
-        return max(math.ceil(price / (_OF_DONE * self._pace) - self._steps), 0)
+        price = self._waiting[0].cost + self._invested
+        if not self._times:
+            return max(math.ceil(price / (_SHARE * self._pace) - self._steps - remaining), 0)
+        price += _STEPS_AT_RISK * self._pace
+        return 0 if price <= _SHARE * (self._done + remaining * self._pace) else math.inf
 
     @property
     def is_timing(self) -> bool:
@@ -97,12 +93,18 @@ class Chooser:
     def note(self, form: Form, steps: float, seconds: float, is_steady: bool = True) -> None:
         """``is_steady`` is False while the form's thread pool is still being picked."""
         self._steps += steps
-        if form not in self._warm or not (self._times and steps):  # the first run compiles
-            self._warm.add(form)
+        is_first = form not in self._warm
+        self._warm.add(form)
+        if not (self._times and steps):
             return
-        self._done += seconds
+        lost = seconds - steps * self._pace
+        if is_first:  # it has compiled, which may have taken longer than the rule expected
+            self._invested += max(lost - self._paid.get(form, math.inf), 0)
+            return
         if form == self.best:
-            self._pace = seconds / steps
+            self._done, self._pace = self._done + seconds, seconds / steps
+        else:
+            self._done, self._invested = self._done + seconds - lost, self._invested + lost
         trial = self._trial
         counts = trial and form == trial.forms[trial.turn] and (is_steady or not trial.turn_seconds)
         ratio = trial.note(steps, seconds) if trial and counts else None
@@ -120,7 +122,6 @@ class Chooser:
             self._trial = None
         elif form == self.best:
             self.best, self._trial = self._first, None
-            self._waiting = [each for each in self._waiting if each.form != self.best]
 
     def reason(self) -> str:
         """Why the best form is that; nothing if there was no choice."""

@@ -43,8 +43,9 @@ class Speeds(NamedTuple):
 
 CPU = Speeds(2e-6, 3e-11, 3e-10)
 GPU = Speeds(6e-6, 5e-14, 4e-12)
-_BUILD_SECONDS = 6e-4  # for each op, as it is copied and optimized
-_COMPILE_SECONDS = 2e-3
+# For each op, on a slow core: a guess that is too low would let a short run pay more than it may.
+_BUILD_SECONDS = 1e-3  # as it is copied and optimized
+_COMPILE_SECONDS = 5e-3
 _LOOP_TRIPS = 16
 # XLA saves the starting of ops, and memory traffic. On a CPU its products are no faster, so the
 # rule picks it only where starting ops takes at least this share of a step.
@@ -68,7 +69,7 @@ def outlook(
             started += trips * (1 + len(walk.inner_nodes(op))) * speeds.op
     overhead = started / max(started + arithmetic, 1e-9)
     is_small = overhead >= _LEAST_OVERHEAD
-    building = 0.05 + len(ops) * _BUILD_SECONDS
+    building = 0.1 + len(ops) * _BUILD_SECONDS
     compiling = building + len(ops) * _COMPILE_SECONDS
     gain = max(overhead, 0.3) * 0.8 if is_small or is_gpu(device) else 0.0
     others = [Candidate(COMPILED, compiling, gain)] if may_compile else []
