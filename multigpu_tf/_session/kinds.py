@@ -168,7 +168,8 @@ class Kind:
         self._versions: dict[int, Version] = {}  # by their towers
         self._plan_for_one: Plan | None = None
         self._fixed: set[Shapes] = set()
-        self.may_change = is_ours_to_change and survey.is_model and shop.peers.is_alone
+        may_gain = survey.is_model or survey.trains_tables
+        self.may_change = is_ours_to_change and may_gain and shop.peers.is_alone
 
     def find_rows(self) -> None:
         """Raises ``NotSpread``."""

@@ -14,6 +14,7 @@ from multigpu_tf._compile.options import Passes
 from multigpu_tf._compile.passes.copying import Copy
 from multigpu_tf._compile.pipeline import Partition
 from multigpu_tf._compile.plan.report import Plan, load_of
+from multigpu_tf._compile.rules.indexing import LOOKUPS
 from multigpu_tf._reduce.peers import Peers
 from multigpu_tf._reduce.placement import Variables
 from multigpu_tf._session import ranks
@@ -44,10 +45,12 @@ class Survey:
         self.fed = [*zip(run.feeds, shapes), *((to, _stated(to, of)) for of, to in run.connections)]
         self.names = {tensor.name for tensor, _ in self.fed}
         self.needed = finding.needed_by(self.elements, self.names)
-        self.has_products = any(map(_PRODUCT.search, walk.op_types(self.needed)))
+        kinds = walk.op_types(self.needed)
+        self.has_products = any(map(_PRODUCT.search, kinds))
         self.trained = {v.op for v in tf.trainable_variables()} & self.needed
         self.trains = not self.trained.isdisjoint(walk.written_by_any(self.needed))
         self.is_model = self.has_products and bool(self.trained)
+        self.trains_tables = self.trains and not LOOKUPS.isdisjoint(kinds)
 
     def sources(self) -> list[finding.Source]:
         """Values that are only assigned, as loaded weights are, are no batch."""

@@ -5,6 +5,7 @@ import pytest
 
 import multigpu_tf as mg
 from multigpu_tf._compile.passes import row_updates
+from tests.core.test_choosing import free_compiling  # noqa: F401
 from tests.session.both import nodes_of, on_both, started
 from tests.support import assert_same_weights, batches, session, train_plainly, v1, weight
 
@@ -53,6 +54,32 @@ def test_in_a_trainer(graph, name, towers, dtype, jit):
         assert trainer.fit(sess, data, 2, shuffle=False).path.startswith("the loop")
         weights = mg.get_weights(sess)
     assert_same_weights(weights, train_plainly(loss_of, OPTIMIZERS[name](), batches(data, 6, 2)))
+
+
+@pytest.mark.parametrize("towers", [1, 2])
+def test_the_ids_of_accumulated_batches_count_together(graph, towers):
+    trainer = mg.Trainer(loss_of, OPTIMIZERS["Adagrad"](), rows(), 2, CPUS[:towers], accumulate=3)
+    assert updates_in_loop(graph) == 3 + 1
+    with started(v1.Session(config=mg.session_config(CPUS))) as sess:
+        trainer.fit(sess, rows(), 2, shuffle=False)
+        weights = mg.get_weights(sess)
+    expected = train_plainly(loss_of, OPTIMIZERS["Adagrad"](), batches(rows(), 6, 2))
+    assert_same_weights(weights, expected)
+
+
+@pytest.mark.usefixtures("free_compiling")
+def test_a_session_fixes_the_shapes_of_a_model_of_tables_alone():
+    batch = rows()["ids"][:6]
+    v1.set_random_seed(1)
+    ids = v1.placeholder(v1.int32, [None, 4])
+    step = OPTIMIZERS["Adagrad"]().minimize(loss_of({"ids": ids}))
+    with started(mg.Session(devices=CPUS[:1])) as sess:
+        for _ in range(69):
+            sess.run(step, {ids: batch})
+        assert sum("SparseApply" in node.op for node in nodes_of(sess, step, {ids: batch})) == 3 + 1
+        weights = mg.get_weights(sess)
+    expected = train_plainly(loss_of, OPTIMIZERS["Adagrad"](), [{"ids": batch}] * 70)
+    assert_same_weights(weights, expected)
 
 
 def test_a_bad_step_updates_no_part():

@@ -18,13 +18,13 @@ _IDS_IN_A_PART = 2048  # fewer would not repay waking a thread
 _MOST_PARTS = 8
 
 
-def split_row_updates(built: Iterable[Operation]) -> None:
-    """Only where the shapes say that there are many ids."""
+def split_row_updates(built: Iterable[Operation], batches: int = 1) -> None:
+    """Only where the shapes say that there are many ids, over an update's ``batches``."""
     for op in built:
         if _UPDATES_ROWS.match(op.type) and not op.get_attr("use_locking") and _is_on_cpu(op):
             names = [argument.name for argument in op.op_def.input_arg]
             places = names.index("indices"), names.index("grad")
-            ids = _ids_made_unique(op.inputs[places[0]])
+            ids = _ids_made_unique(op.inputs[places[0]], batches)
             parts = min(ids // _IDS_IN_A_PART, len(usable_cores()), _MOST_PARTS)
             if parts > 1:
                 _split(op, places, parts)
@@ -35,12 +35,25 @@ def _is_on_cpu(op: Operation) -> bool:
     return not (is_meant_for_gpu and compat.has_kernel(op.type, "GPU", op.node_def.attr))
 
 
-def _ids_made_unique(rows: Tensor) -> int:
+def _ids_made_unique(rows: Tensor, batches: int) -> int:
     """How many ids ``rows`` was made from; 0 if that is unknown, or if it may list a row twice."""
     while rows.op.type == "Identity":
         rows = rows.op.inputs[0]
     is_unique = rows.op.type == "Unique" and rows.value_index == 0
-    return (rows.op.inputs[0].shape.num_elements() or 0) if is_unique else 0
+    return _most_ids(rows, batches) if is_unique else 0
+
+
+def _most_ids(ids: Tensor, batches: int) -> int:
+    op, count = ids.op, ids.shape.num_elements()
+    if count is not None:
+        return count
+    if op.type in ("Cast", "Identity", "Unique"):
+        return _most_ids(op.inputs[0], batches)
+    if op.type == "ConcatV2":
+        return sum(_most_ids(part, batches) for part in op.inputs[:-1])
+    if op.type == "TensorListConcatV2" and op.inputs[0].op.type == "TensorListPushBack":
+        return batches * _most_ids(op.inputs[0].op.inputs[1], 1)
+    return 0
 
 
 def _split(op: Operation, places: tuple[int, int], parts: int) -> None:
