@@ -24,7 +24,23 @@ class Delivery(NamedTuple):
     run: Callable[..., Any]
 
 
-class Supply(abc.ABC):
+class LoopInput(abc.ABC):
+    """Where a loop's steps get their rows."""
+
+    devices: list[str]
+    longest_run = 512  # in batches
+
+    @abc.abstractmethod
+    def plan(
+        self, is_full: bool
+    ) -> tuple[Tensor, Callable[[Tensor], tuple[Shards, list[Operation]]]]:
+        """The placeholder for a loop's plan, and a function that builds the shards of one step.
+
+        That also returns ops which each step must run. ``is_full`` promises full batches.
+        """
+
+
+class Supply(LoopInput):
     """Serves one run at a time, in one session. Towers are built on ``shards``."""
 
     def __init__(self, schema: Schema, batch_size: int, devices: list[str]) -> None:
@@ -78,15 +94,6 @@ class Supply(abc.ABC):
     @abc.abstractmethod
     def deliver(self, source: Source, items: Iterator[Any]) -> Generator[Delivery, None, None]:
         """A delivery per item: an array of row numbers, or for a stream the batch itself."""
-
-    @abc.abstractmethod
-    def plan(
-        self, is_full: bool
-    ) -> tuple[Tensor, Callable[[Tensor], tuple[Shards, list[Operation]]]]:
-        """The placeholder for a loop's plan, and a function that builds the shards of one step.
-
-        That also returns ops which each step must run. ``is_full`` promises full batches.
-        """
 
     @abc.abstractmethod
     def load(self, source: Source | None, claim: contextlib.ExitStack) -> None:

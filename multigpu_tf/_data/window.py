@@ -6,17 +6,16 @@ from typing import Callable
 
 from multigpu_tf._data.schema import Schema
 from multigpu_tf._data.shards import Shards, full_shards
+from multigpu_tf._data.supply import LoopInput
 from multigpu_tf._tf import compat
 from multigpu_tf._tf.compat import Operation, Tensor, tf
 
 
-class Window:
+class Window(LoopInput):
     """For one CPU and dense columns of fixed sizes. XLA cannot read a staging area itself.
 
     The batches stay there until ``drop`` takes them out, as a bad step ends the loop early.
-
-    Attributes:
-        length: the most batches in a run. Fewer are padded, as XLA compiles for each length.
+    A shorter run is padded to ``longest_run``, as XLA compiles for each length.
     """
 
     def __init__(
@@ -25,20 +24,21 @@ class Window:
         schema: Schema,
         batch_size: int,
         device: str,
-        length: int,
+        longest_run: int,
     ) -> None:
         self._area, self._schema, self._batch_size = area, schema, batch_size
-        self.devices, self.length = [device], length
+        self.devices, self.longest_run = [device], longest_run
 
     def plan(
         self, is_full: bool
     ) -> tuple[Tensor, Callable[[Tensor], tuple[Shards, list[Operation]]]]:
         """As the staged supply's. Only the plan's length counts, as all batches are full."""
         plan = tf.placeholder(tf.float64, [None, 2], name="plan")
-        places = tf.unstack(tf.minimum(tf.range(self.length), tf.shape(plan)[0] - 1), self.length)
+        length = self.longest_run
+        places = tf.unstack(tf.minimum(tf.range(length), tf.shape(plan)[0] - 1), length)
         batches = [tf.nest.flatten(self._area.peek(place)) for place in places]
         blocks = {
-            name: tf.reshape(tf.stack(parts), [self.length, self._batch_size, *column.shape])
+            name: tf.reshape(tf.stack(parts), [length, self._batch_size, *column.shape])
             for (name, column), parts in zip(self._schema.columns.items(), zip(*batches))
         }
 

@@ -6,9 +6,22 @@ import numpy as np
 import pytest
 
 import multigpu_tf as mg
+from multigpu_tf._compile.passes import xla
 from multigpu_tf._tf import frames, walk
 from tests.core.test_conformance import embedding
-from tests.support import IS_V1, devices, mlp, session, sgd, table, v1, weight
+from tests.support import (
+    IS_V1,
+    assert_same_weights,
+    batches,
+    devices,
+    mlp,
+    session,
+    sgd,
+    table,
+    train_plainly,
+    v1,
+    weight,
+)
 
 pytestmark = [
     pytest.mark.usefixtures("graph"),
@@ -72,7 +85,7 @@ def test_no_call_hands_a_variable_on_to_the_next(graph):
         vectors = v1.tanh(v1.matmul(weight("table", [12, 1 << 15]), weight("w", [1 << 15, 5])))
         return mlp({**shard, "x": v1.matmul(v1.gather(vectors, shard["id"][:, 0]), frozen)})
 
-    mg.Trainer(tower, sgd(0.1), table(24), 6, devices(1), jit=True)
+    mg.Trainer(tower, sgd(0.1), table(24), 6, devices(1), jit=True, accumulate=2)
     calls = [op for op in graph.get_operations() if op.type == "StatefulPartitionedCall"]
     handed = [tensor.shape.as_list() for call in calls for tensor in call.outputs if tensor.shape]
     assert [12, 5] in handed and [5, 3] not in handed
@@ -103,3 +116,105 @@ def test_a_label_out_of_range_is_never_skipped_as_nan(way, count, skips):
         assert "; compiled" in trainer.fit(sess, rows(2), feed_dict=feed_dict).path
         with pytest.raises((v1.errors.InvalidArgumentError, FloatingPointError), match="label"):
             trainer.fit(sess, rows(3), feed_dict=feed_dict)
+
+
+def tied(x, ids):
+    """The table is also the last layer, so its gradient is dense."""
+    rows = weight("table", [5, 3])
+    return v1.matmul(v1.gather(rows, ids) + x, rows, transpose_b=True)
+
+
+def frozen(x, ids):
+    first = np.linspace(-1, 1, 15).reshape(5, 3)
+    rows = v1.get_variable("frozen", initializer=first, trainable=False)
+    return (v1.gather(rows, ids) + x) @ weight("w", [3, 2])
+
+
+def of_action(x, ids):
+    return v1.gather(x @ weight("w", [3, 5]), ids, batch_dims=1)
+
+
+def by_pairs(x, ids):
+    return v1.gather_nd(x @ weight("w", [3, 5]), v1.stack([v1.range(v1.size(ids)), ids], 1))
+
+
+def by_column(x, ids):
+    return v1.gather(x @ weight("w", [3, 5]), ids, axis=-1)
+
+
+def segments(x, ids):
+    return v1.stop_gradient(v1.unsorted_segment_sum(x, ids, 5)) @ weight("w", [3, 2])
+
+
+def labelled(x, ids):
+    logits = x @ weight("w", [3, 5])
+    return v1.nn.sparse_softmax_cross_entropy_with_logits(labels=ids, logits=logits)
+
+
+@pytest.mark.parametrize(
+    "lookup", [tied, frozen, of_action, by_pairs, by_column, segments, labelled]
+)
+@pytest.mark.parametrize("way", ["arrays", "data set"])
+def test_a_lookup_is_compiled_with_the_loop_and_refuses_what_tensorflow_does(lookup, way):
+    def tower(batch):
+        return v1.reduce_mean(v1.square(v1.tanh(lookup(batch["x"], batch["ids"])) - 0.5))
+
+    def rows(odd):
+        return {"x": table(16)["x"], "ids": np.int32([0, 4, 2, 2, 1, 3, 0, 0, 4, odd, *[1] * 6])}
+
+    def fit(odd):
+        data = (
+            v1.data.Dataset.from_tensor_slices(rows(odd)).batch(4) if way != "arrays" else rows(odd)
+        )
+        return trainer.fit(sess, data, shuffle=False)
+
+    example = rows(0) if way == "arrays" else v1.data.Dataset.from_tensor_slices(rows(0)).batch(4)
+    trainer = mg.Trainer(tower, sgd(0.1), example, 4, ["/cpu:0"], jit=True, skip_nonfinite=True)
+    with v1.Session(config=mg.session_config(["/cpu:0"])) as sess:
+        sess.run(v1.global_variables_initializer())
+        assert "compiled as one call" in fit(3).path
+        done = list(batches(rows(3), 4))
+        for odd in (5, -1):
+            steps = list(batches(rows(odd), 4))
+            if lookup is segments and odd < 0:  # such a row is dropped
+                fit(odd)
+                done += steps
+                continue
+            with pytest.raises(v1.errors.InvalidArgumentError):
+                train_plainly(tower, sgd(0.1), steps)
+            with pytest.raises(v1.errors.InvalidArgumentError, match=r"step 3 .* not in .*0, 5\)"):
+                fit(odd)
+            done += steps[:2]
+        assert_same_weights(mg.get_weights(sess), train_plainly(tower, sgd(0.1), done))
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize(
+    "take",
+    [
+        lambda t, i: t[i],
+        lambda t, i: v1.slice(t, [i], [1])[0],
+        lambda t, i: v1.reshape(v1.reduce_sum(t[:, None, None] * np.ones([3, 3]), i), [9])[1],
+    ],
+    ids=["index", "slice", "axis"],
+)
+def test_a_position_from_the_data_is_neither_frozen_nor_clamped(monkeypatch, count, take):
+    monkeypatch.setattr(xla, "_LAUNCH_COST", 1)
+
+    def tower(batch):
+        factors = v1.tanh(weight("factors", [3]))
+        return mlp(batch)["loss"] * take(factors, v1.reduce_max(batch["phase"]))
+
+    def rows(last):
+        return {**table(12), "phase": np.int32([0, 1, 2] * 3 + [0, 1, last])}
+
+    cpus = ["/cpu:0", "/cpu:1"][:count]
+    trainer = mg.Trainer(tower, sgd(0.1), rows(0), 4, cpus, jit=True)
+    with v1.Session(config=mg.session_config(cpus)) as sess:
+        sess.run(v1.global_variables_initializer())
+        trainer.fit(sess, rows(0), shuffle=False)
+        assert_same_weights(
+            mg.get_weights(sess), train_plainly(tower, sgd(0.1), batches(rows(0), 4))
+        )
+        with pytest.raises(v1.errors.InvalidArgumentError):
+            trainer.fit(sess, rows(3), shuffle=False)

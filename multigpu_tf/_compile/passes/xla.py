@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterable, Mapping, Sequence
+from typing import Any, Callable, Container, Iterable, Mapping, Sequence
 
 from multigpu_tf._compile.options import Passes
-from multigpu_tf._compile.passes import xla_ops
+from multigpu_tf._compile.passes import bounds, xla_ops
 from multigpu_tf._tf import compat, edits, frames, roles, walk
 from multigpu_tf._tf import devices as device_names
 from multigpu_tf._tf.compat import Operation, Tensor, tf
@@ -22,15 +22,14 @@ class CannotCompile(Exception):
     """Says which op is in the way."""
 
 
-def compile_loop(
-    ops: Sequence[Operation], results: Sequence[Tensor], device: str, *, nan_raises: bool
-) -> list[Tensor]:
-    """``results`` from one compiled op. The loop may hold one branch, and nothing else nested.
+def require_whole_loop(
+    ops: Sequence[Operation], results: Sequence[Tensor], device: str, checked: Container[Operation]
+) -> None:
+    """Raises ``CannotCompile``. The loop may hold one branch, and nothing else nested.
 
-    Unless ``nan_raises``, no op is compiled that would give NaN in place of an error.
+    The caller will check the indices of the ops in ``checked``.
     """
-    exits = [op for op in ops if op.type == "Exit"]  # XLA wants each loop variable whole
-    needed = walk.ancestors([*results, *exits], set(ops).__contains__)
+    needed = _of_loop(ops, results)
     home = device_names.canonical(device)
     allowed = xla_ops.COMPUTATION | xla_ops.VARIABLE_ACCESS | xla_ops.CONTROL_FLOW
     if not device_names.is_gpu(home):
@@ -43,19 +42,31 @@ def compile_loop(
         if len(predicates) > 2:
             problem = "is a second branch or loop"
         elif not (
-            (op.type in allowed or _is_safe_indexing(op) or _unpacks_rows(op))
+            (op.type in allowed or op in checked or _is_safe_indexing(op) or _unpacks_rows(op))
             and _means_the_same(op)
         ):
             problem = "is kept out of XLA"
-        elif _refuses_labels(op) and not nan_raises:
-            problem = "must refuse a label that is out of range, and not have its step skipped"
+        elif _refuses_labels(op) and op not in checked:
+            problem = "has labels that cannot be checked before the update"
+        elif _has_varying_constants(op):
+            problem = "takes a shape, an axis or a position that changes from step to step"
         elif not _is_static(op):
             problem = "has a shape that is not static"
         if problem:
             raise CannotCompile(f"{op.name!r} ({op.type}) {problem}")
-    with tf.device(home), tf.name_scope("mg_loop"):
+
+
+def compile_loop(ops: Sequence[Operation], results: Sequence[Tensor], device: str) -> list[Tensor]:
+    """``results`` from one compiled op, for a loop that ``require_whole_loop`` has passed."""
+    needed = _of_loop(ops, results)
+    with tf.device(device_names.canonical(device)), tf.name_scope("mg_loop"):
         call = compat.xla_call(_by_name(needed), _inputs(needed), results, has_loop=True)
     return list(call.outputs)
+
+
+def _of_loop(ops: Sequence[Operation], results: Sequence[Tensor]) -> set[Operation]:
+    exits = [op for op in ops if op.type == "Exit"]  # XLA wants each loop variable whole
+    return walk.ancestors([*results, *exits], set(ops).__contains__)
 
 
 def _outside_problem(inputs: Iterable[Tensor], home: str) -> str | None:
@@ -77,7 +88,10 @@ def compile_by_device(
     *,
     nan_raises: bool,
 ) -> int:
-    """Replaces stretches of ``ops`` by compiled calls, and returns the number of calls."""
+    """Replaces stretches of ``ops`` by compiled calls, and returns the number of calls.
+
+    Unless ``nan_raises``, no op is compiled that would give NaN in place of an error.
+    """
     needed = walk.ancestors(results, set(ops).__contains__)
     left_out = {tensor.op for tensor in results}
     if not nan_raises:
@@ -252,6 +266,8 @@ def _can_compile(op: Operation) -> bool:
         return True
     elif op.type not in xla_ops.COMPUTATION and not _is_safe_indexing(op):
         return False
+    if op.type in ("Slice", "StridedSlice") and _has_varying_constants(op):
+        return False
     return _means_the_same(op) and roles.of(op) not in (Role.INPUT, Role.DELIVERY)
 
 
@@ -265,8 +281,8 @@ def _may_refuse_integers(op: Operation) -> bool:
     if op.type not in ("FloorDiv", "FloorMod", "Pow") or not op.outputs[0].dtype.is_integer:
         return False
     second = op.inputs[1]
-    bounds = second.op.inputs if second.op.type == "Maximum" else [second]
-    known = [tf.get_static_value(each) for each in bounds]
+    floors = second.op.inputs if second.op.type == "Maximum" else [second]
+    known = [tf.get_static_value(each) for each in floors]
     return not any(each is not None and (each > 0).all() for each in known)
 
 
@@ -367,7 +383,7 @@ def _replace(
 
 def _refuses_labels(op: Operation) -> bool:
     """On a CPU, TensorFlow raises for a label that is out of range, where XLA would give NaN."""
-    return op.type == "SparseSoftmaxCrossEntropyWithLogits" and not device_names.is_gpu(op.device)
+    return op.type == bounds.LABELLED and not device_names.is_gpu(op.device)
 
 
 def _labels_entry(op: Operation, inside: set[Operation]) -> tuple[Operation, int] | None:
@@ -449,11 +465,28 @@ def _has_plain_dtypes(op: Operation) -> bool:
 
 
 def _has_fixed_shapes(op: Operation) -> bool:
-    """XLA also compiles anew for each value of an integer that serves as a shape or an axis."""
-    numbers = op.inputs[1:] if op.type in xla_ops.TAKE_POSITIONS else ()
     # Batch norm's last tensor is the kernel's own business, and has no stated shape.
     tensors = (
         [*op.inputs[:5], *op.outputs[:3]] if "BatchNorm" in op.type else [*op.inputs, *op.outputs]
     )
     is_static = all(t.shape.is_fully_defined() for t in tensors if t.dtype != tf.resource)
-    return is_static and not any(t.dtype.is_integer and t.op.type != "Const" for t in numbers)
+    return is_static and not _has_varying_constants(op)
+
+
+def _has_varying_constants(op: Operation) -> bool:
+    """Whether an input that XLA must know comes from more than constants and shapes."""
+    inputs = list(op.inputs)
+    half = slice(len(inputs) // 2 if op.type == "DynamicStitch" else 0)
+    waiting = [tensor.op for tensor in inputs[xla_ops.CONSTANT_INPUTS.get(op.type, half)]]
+    seen = set(waiting)
+    while waiting:
+        source = waiting.pop()
+        if source.type == "Const" or source.type in walk.SHAPE_OPS:
+            continue
+        if not source.inputs or compat.is_stateful(source) or "Merge" in source.type:
+            return True
+        read = source.inputs[:1] if "Switch" in source.type else source.inputs
+        new = {tensor.op for tensor in read} - seen
+        seen |= new
+        waiting += new
+    return False

@@ -45,12 +45,28 @@ COMPUTATION = CONVOLUTIONS | frozenset(
 )
 
 # XLA clamps an index that is out of range, where TensorFlow raises, so these are compiled only
-# where the index cannot be.
+# where the index cannot be, or where `bounds` checks it.
 INDEXING = frozenset({"GatherV2", "TensorScatterUpdate"})
 
 DATA_DEPENDENT_SHAPES = frozenset(
     "DynamicPartition ListDiff NonMaxSuppressionV3 Unique UniqueV2 Where".split()
 )
 
-# XLA compiles these anew for each value of their integer inputs, even where no shape changes.
-TAKE_POSITIONS = frozenset("Cumsum Pad ReverseV2 Slice StridedSlice StridedSliceGrad".split())
+# The inputs that are shapes, axes or positions. XLA compiles anew for each of their values, and
+# cannot do so within its loop; or it clamps a slice's start, where TensorFlow raises.
+CONSTANT_INPUTS = {
+    name: inputs
+    for inputs, names in [
+        (slice(None), "BroadcastGradientArgs ConcatOffset InvertPermutation Range"),
+        (slice(1), "AvgPoolGrad Conv2DBackpropInput Conv3DBackpropInputV2 Fill Split"),
+        (slice(1), "DepthwiseConv2dNativeBackpropInput"),
+        (slice(1, 2), "Conv2DBackpropFilter Conv3DBackpropFilterV2 OneHot"),
+        (slice(1, 2), "DepthwiseConv2dNativeBackpropFilter"),
+        (slice(1, None), "All Any ArgMax ArgMin BroadcastTo Cumsum ExpandDims Max Mean Min Pad"),
+        (slice(1, None), "Prod Reshape ReverseV2 Slice SplitV StridedSlice Sum Tile Transpose"),
+        (slice(2, None), "GatherV2 ScatterNd UnsortedSegmentSum"),
+        (slice(-1, None), "ConcatV2"),
+        (slice(4), "StridedSliceGrad"),
+    ]
+    for name in names.split()
+}

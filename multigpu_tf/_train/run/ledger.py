@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from multigpu_tf._checks import warn
+from multigpu_tf._compile.passes import bounds
 from multigpu_tf._reduce.merging import MEAN
 from multigpu_tf._reduce.peers import Peers
 from multigpu_tf._reduce.tally import Tally
 from multigpu_tf._tf import walk
+from multigpu_tf._tf.compat import tf
 from multigpu_tf._train.run.history import History
 from multigpu_tf._train.run.tuner import Tuner
 from multigpu_tf._train.saving.position import Position
@@ -57,7 +59,7 @@ class Ledger:
         self._waiting: list[Chunk] = []
         self._examples = 0
         self._skips_in_a_row = 0
-        self.refused: FloatingPointError | None = None  # what a bad step raised, on all ranks
+        self.refused: Exception | None = None  # what a bad step raised, on all ranks
 
     def enter(self, chunk: Chunk) -> None:
         """Advances the position. A bad update that may not be skipped raises instead."""
@@ -104,22 +106,27 @@ class Ledger:
         )
 
     def _judge(self, record: np.ndarray, batches: int) -> None:
+        position = self._position
+        batch = position.batch + batches
+        where = f"step {position.steps + 1} (epoch {position.epoch + 1}, batch {batch})"
+        state = f"The variables are as they were after step {position.steps}."
+        op = records.refusing_op(record, self._step.record.graph)
+        if op is not None:
+            message = f"{where}: {bounds.of(op)}. {state}"
+            self.refused = tf.errors.InvalidArgumentError(op.node_def, None, message)
+            raise self.refused
         has_loss = math.isfinite(record[records.LOSS])
         # With a dynamic scale, overflows are how the right scale is found.
         can_fall = self._step.handles_overflow or record[records.LOSS_SCALE] > scaling.LOWEST
         if self._skip_nonfinite or (has_loss and can_fall):
             return
-        position = self._position
         what = "the gradient's norm" if has_loss else "the loss"
         value = record[records.HALF_SQUARED_NORM if has_loss else records.LOSS]
-        # On a GPU, or compiled, this op answers a label that is out of range with NaN.
-        has_labels = "SparseSoftmaxCrossEntropyWithLogits" in walk.op_types(self._step.needed)
+        # On a GPU, or compiled by device, this op answers a label that is out of range with NaN.
+        has_labels = bounds.LABELLED in walk.op_types(self._step.needed)
         self.refused = FloatingPointError(
-            f"step {position.steps + 1} (epoch {position.epoch + 1}, batch "
-            f"{position.batch + batches}): {what} is {value}. The variables are as they were after "
-            f"step {position.steps}. Pass skip_nonfinite=True to skip such steps."
-            + " Check also that each label is one of the classes."
-            * has_labels
+            f"{where}: {what} is {value}. {state} Pass skip_nonfinite=True to skip such steps."
+            + " Check also that each label is one of the classes." * has_labels
         )
         raise self.refused
 

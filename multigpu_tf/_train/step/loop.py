@@ -6,17 +6,17 @@ is a constant.
 
 from __future__ import annotations
 
-from multigpu_tf._data.supply import Supply
-from multigpu_tf._data.window import Window
+from multigpu_tf._compile.passes import bounds, xla
+from multigpu_tf._data.supply import LoopInput
 from multigpu_tf._reduce import crossings
-from multigpu_tf._tf import compat, roles, walk
+from multigpu_tf._tf import compat, edits, frames, roles, walk
 from multigpu_tf._tf.compat import Tensor, tf
 from multigpu_tf._tf.devices import host_of
 from multigpu_tf._tf.roles import Role
+from multigpu_tf._train.step import records
 from multigpu_tf._train.step.step import Step
 
 NOT_COMPILED = "not compiled"
-_MOST_BATCHES = 512
 _MOST_ROWS = 1 << 17
 
 
@@ -31,11 +31,10 @@ class Loop:
         capacity: the most updates in one run.
     """
 
-    def __init__(self, step: Step, supply: Supply | Window, batch_size: int, is_full: bool) -> None:
+    def __init__(self, step: Step, supply: LoopInput, batch_size: int, is_full: bool) -> None:
         accumulate, width = step.options.accumulate, step.record.shape.as_list()[0]
         self.is_full = is_full
-        most = min(_MOST_BATCHES, max(_MOST_ROWS // batch_size, 16))
-        most = min(most, supply.length) if isinstance(supply, Window) else most
+        most = min(supply.longest_run, max(_MOST_ROWS // batch_size, 16))
         self.capacity = max(most // accumulate, 1)
         self.form, self.needs_whole_plan = NOT_COMPILED, False
 
@@ -45,7 +44,7 @@ class Loop:
                     shards, takes = shards_at(index)
                     number = step.batch_number + tf.cast(index, tf.int32)
                 closes = tf.equal((index + 1) % accumulate, 0)
-                record, good = step.copy(shards, number, closes, full_batch=is_full)
+                record, good, self._judged = step.copy(shards, number, closes, full_batch=is_full)
             crossings.share_step_signal(ops, index, supply.devices)
             with roles.building(Role.RECORD):
                 where, row = tf.reshape(index, [1, 1]), tf.reshape(record, [1, width])
@@ -67,3 +66,21 @@ class Loop:
                     [tf.constant(0, tf.int64), tf.constant(True), table],
                 )
         self.results = [done, table]
+
+    def compile_whole(self, device: str) -> None:
+        """Makes it one call, or raises ``CannotCompile`` and changes nothing.
+
+        XLA cannot raise, so an index that is out of range ends the loop as a bad step would.
+        """
+        in_body = {op for op in self.ops if op.type != "NextIteration" and frames.in_loop(op)}
+        before = walk.ancestors([self._judged], in_body.__contains__)
+        own = [op for op in self.ops if op in before and roles.of(op) is not Role.INPUT]
+        checks = list(filter(None, map(bounds.of, own)))
+        xla.require_whole_loop(self.ops, self.results, device, {each.op for each in checks})
+        with walk.recording_ops() as added, edits.beside(self._judged.op):
+            record = self._judged
+            for check in reversed(checks):  # the first to fail is the cause
+                record = records.refused_unless(check.hold(), check.op, record)
+        edits.redirect(self._judged, record, set(self.ops).__contains__)
+        self.results = xla.compile_loop([*self.ops, *added], self.results, device)
+        self.form = "compiled as one call"

@@ -115,9 +115,9 @@ class Program:
             step, shards = self.step, self.supply.shards
             with compat.extending(self.graph), sessions.unsent(self.graph):
                 with walk.recording_ops() as ops, tf.name_scope("mg_jit"):
-                    record, _ = step.copy(
+                    record = step.copy(
                         shards, step.batch_number, step.accumulator.closes, full_batch=False
-                    )
+                    ).record
                 self._steps[form] = record, self._compile_by_device(ops, [record], form, False)
         return self._steps[form]
 
@@ -155,14 +155,11 @@ class Program:
 
     def _compile_as_one_call(self, loop: Loop) -> bool:
         try:
-            loop.results = xla.compile_loop(
-                loop.ops, loop.results, self.supply.devices[0], nan_raises=self._nan_raises
-            )
+            loop.compile_whole(self.supply.devices[0])
         except xla.CannotCompile as error:
             level = logging.WARNING if self.jit else logging.INFO
             _log.log(level, "jit compiles parts of the loop, not all of it, as %s.", error)
             return False
-        loop.form = "compiled as one call"
         return True
 
     def _compile_by_device(

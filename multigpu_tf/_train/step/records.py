@@ -8,7 +8,8 @@ import numpy as np
 
 from multigpu_tf._model.metrics import Argument
 from multigpu_tf._reduce.merging import Merged
-from multigpu_tf._tf.compat import Tensor, tf
+from multigpu_tf._tf import compat
+from multigpu_tf._tf.compat import Graph, Operation, Tensor, tf
 
 # The columns that judge the update. They are 0 for a batch that is only accumulated.
 HALF_SQUARED_NORM, LOSS, LOSS_SCALE = range(3)
@@ -44,6 +45,19 @@ def pack(values: list[Tensor]) -> Tensor:
 
 def is_good(record: Tensor) -> Tensor:
     return tf.reduce_all(tf.is_finite(record[: LOSS + 1]))
+
+
+def refused_unless(condition: Tensor, op: Operation, record: Tensor) -> Tensor:
+    """``record``; or a bad one that names ``op``, behind a norm that no gradient has."""
+    refusal = np.zeros(record.shape.as_list())
+    refusal[[HALF_SQUARED_NORM, LOSS]] = -np.inf, compat.op_number(op)
+    return tf.where_v2(condition, record, refusal)
+
+
+def refusing_op(record: np.ndarray, graph: Graph) -> Operation | None:
+    if record[HALF_SQUARED_NORM] != -np.inf:
+        return None
+    return next(op for op in graph.get_operations() if compat.op_number(op) == record[LOSS])
 
 
 def unpack(

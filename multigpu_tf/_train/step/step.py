@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Any, Iterable, Mapping, NamedTuple, Sequence
 
 from multigpu_tf._checks import warn
 from multigpu_tf._compile.passes import copying, hoisting, pacing, row_updates, uncoupling
@@ -29,6 +29,12 @@ from multigpu_tf._train.step.apply import Application, Options, Pending
 from multigpu_tf._train.step.objectives import Entry, Objective
 from multigpu_tf._train.step.scaling import DynamicScale, FixedScale
 from multigpu_tf._train.step.undo import UndoLog
+
+
+class StepCopy(NamedTuple):
+    record: Tensor
+    good: Tensor  # whether the step was finite
+    judged: Tensor  # the record as the guard gets it, before the update
 
 
 class Step:
@@ -162,7 +168,7 @@ class Step:
                 # Branches are taken on the host, so one copy serves the guard and the history.
                 with tf.device(host):
                     record = tf.identity(record)  # a Switch follows its input's device
-                    good = records.is_good(record)
+                    self._judged, good = record, records.is_good(record)
                     verdict = guard.Fork(good, record)
 
             updates = [replicas.update_op] if replicas.update_op.control_inputs else []
@@ -251,18 +257,19 @@ class Step:
 
     def copy(
         self, shards: Shards, batch_number: Tensor, closes: Tensor, *, full_batch: bool
-    ) -> tuple[Tensor, Tensor]:
-        """The record of the same step on other inputs, and whether that step was finite."""
+    ) -> StepCopy:
+        """The same step on other inputs."""
         shards = self.carry.added_to(shards, full_batch, [batch_number])
         given = zip(self._inputs, [*shards.tensors(), batch_number, closes])
         with walk.recording_ops() as ops:
             copy = self._copy(self._ops, given, full_batch)
-        row_updates.split_row_updates(ops)
+        row_updates.split_row_updates(ops, self.options.accumulate)
         states = {name: [copy[part] for part in parts] for name, parts in self._carried.items()}
         with tf.control_dependencies([copy[each] for each in self.undo.opened]):
             stores = self.carry.keep(states, shards, full_batch)
         with tf.device(self.record.device):
-            return guard.after(stores, copy[self._inner_record]), copy[self.good]
+            record = guard.after(stores, copy[self._inner_record])
+        return StepCopy(record, copy[self.good], copy[self._judged])
 
     def copy_outputs(self, shards: Shards) -> dict[str, Merged]:
         """This process's outputs on other rows."""
