@@ -23,7 +23,7 @@ from multigpu_tf._tf.compat import Session
 from multigpu_tf._train.run import reporting, schedule
 from multigpu_tf._train.run.evaluate import evaluate
 from multigpu_tf._train.run.history import History
-from multigpu_tf._train.run.ledger import Ledger
+from multigpu_tf._train.run.ledger import Chunk, Ledger
 from multigpu_tf._train.run.looping import QueuedStepper, ResidentStepper, StagedStepper
 from multigpu_tf._train.run.memory import LastCall, Memory
 from multigpu_tf._train.run.request import RankArguments, Request
@@ -194,6 +194,7 @@ class Fit:
             self._until_pause,
             self._until_end,
             self._remaining,
+            self._epochs_ahead,
             self._own.timeline,
             self._memory.tuner,
             self._history.seconds,
@@ -261,7 +262,7 @@ class Fit:
                         raise ValueError("the data has no rows on any rank") from None
                     return end.value
                 before, self._unsaved = position.steps, True
-                self._ledger.enter(chunk)
+                self._enter(chunk)
                 self._is_in_update = False
                 self._mark_used(position.batch)
                 self._had_rows = chunk.rows[-1] > 0
@@ -279,6 +280,14 @@ class Fit:
                 self._signals.release()
                 if self._should_stop() and position.batch != self._schedule.batches:
                     return False
+
+    def _enter(self, chunk: Chunk) -> None:
+        """Also ends the epochs that the chunk has run past."""
+        while 0 < self._schedule.batches - self._position.batch < len(chunk.rows):
+            done, chunk = chunk.split(self._schedule.batches - self._position.batch)
+            self._ledger.enter(done)
+            self._end_epoch()
+        self._ledger.enter(chunk)
 
     def _mark_used(self, batches: int) -> None:
         if isinstance(self._schedule.source, Stream):
@@ -425,6 +434,15 @@ class Fit:
         in_data = (self._request.epochs - position.epoch) * batches - position.batch
         known = min(in_data if batches else math.inf, self._until_end() * position.accumulate)
         return 0 if known == math.inf else known
+
+    def _epochs_ahead(self) -> int:
+        """Short epochs share a run of the loop, if nothing needs the state between them."""
+        request, batches = self._request, self._schedule.batches
+        is_seen = request.has_on_epoch or request.validates or request.saves
+        is_seen |= self._own.log is not None or not self._state.is_empty
+        is_even = batches == self._schedule.full_batches and not batches % self._position.accumulate
+        may = is_even and self._peers.is_alone and not is_seen
+        return request.epochs - self._position.epoch - 1 if may else 0
 
     def _until_pause(self) -> float:
         every = self._request.checkpoint_every

@@ -33,6 +33,12 @@ class Chunk(NamedTuple):
     rows: list[int]  # one per batch
     updates: int
 
+    def split(self, batches: int) -> tuple[Chunk, Chunk]:
+        """The first ``batches``, and the rest. All updates must have as many."""
+        updates = self.updates * batches // len(self.rows)
+        first = Chunk(self.records[:batches], self.rows[:batches], updates)
+        return first, Chunk(self.records[batches:], self.rows[batches:], self.updates - updates)
+
 
 class Ledger:
     """The only writer of the counts in ``position``."""

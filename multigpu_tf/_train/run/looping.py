@@ -52,13 +52,17 @@ class ResidentStepper(Stepper):
 
     def _over_rows(self, rows: np.ndarray) -> Iterator[Chunk]:
         context, size = self._context, self._supply.batch_size
-        while True:
-            first = context.position.batch
-            count, trace = self._next_run(context.schedule.full_batches - first)
+        position, full = context.position, context.schedule.full_batches
+        while position.batch < full:
+            first, epoch = position.batch, position.epoch
+            count, trace = self._next_run(full * (1 + context.epochs_ahead()) - first)
             if not count:
                 break
-            plan = rows[first * size : (first + count) * size].reshape(-1, size)
+            later = [self._order(epoch + n) for n in range(1, -(-(first + count) // full))]
+            plan = np.concatenate([rows[first * size : (first + count) * size], *later])
+            plan = plan[: count * size].reshape(-1, size)
             yield self._run(self._program.resident.with_fillers(plan), trace)
+            rows = [rows, *later][position.epoch - epoch]
         yield from super()._over_rows(rows)
 
     def _next_run(self, available: int) -> tuple[int, dict[str, Any]]:

@@ -14,7 +14,7 @@ import numpy as np
 from multigpu_tf._compile.choose.forms import PLAIN, Form
 from multigpu_tf._data import order
 from multigpu_tf._data.host.batches import Batch
-from multigpu_tf._data.sources import Source, Start, Stream, Ticket
+from multigpu_tf._data.sources import Arrays, Source, Start, Stream, Ticket
 from multigpu_tf._data.supply import Supply
 from multigpu_tf._train.run.backlog import Backlog
 from multigpu_tf._train.run.ledger import Chunk
@@ -36,6 +36,7 @@ class FitContext(NamedTuple):
     until_pause: Callable[[], float]  # the updates that the next chunk may hold
     until_end: Callable[[], float]
     remaining: Callable[[], float]  # the batches that are known to follow
+    epochs_ahead: Callable[[], int]  # the later epochs that the next chunk may reach into
     timeline: Timeline
     tuner: Tuner
     seconds: dict[str, float]
@@ -66,13 +67,15 @@ class Stepper:
         schedule, position = self._context[:2]
         if isinstance(schedule.source, Stream):
             return (yield from self._streamed(schedule.source))
-        started = time.perf_counter()
-        rows = order.epoch_order(
-            schedule.source.rows, position.shuffle, position.seed, position.epoch
-        )
-        self._context.seconds["waiting"] += time.perf_counter() - started
-        yield from self._over_rows(schedule.own(rows))
+        yield from self._over_rows(self._order(position.epoch))
         return position.batch >= schedule.batches
+
+    def _order(self, epoch: int) -> np.ndarray:
+        (schedule, position), started = self._context[:2], time.perf_counter()
+        assert isinstance(schedule.source, Arrays)
+        rows = order.epoch_order(schedule.source.rows, position.shuffle, position.seed, epoch)
+        self._context.seconds["waiting"] += time.perf_counter() - started
+        return schedule.own(rows)
 
     def _over_rows(self, rows: np.ndarray) -> Iterator[Chunk]:
         context, share = self._context, self._program.supply.batch_size
