@@ -59,7 +59,17 @@ def test_a_form_that_cost_more_than_expected_puts_the_next_off():
 
 def test_long_steps_are_not_risked_in_a_short_run():
     chooser = Chooser(Outlook(5.0, [Candidate(PLAIN), Candidate(COMPILED, COST)], ""), True)
-    assert chooser.choose(30) == PLAIN and chooser.choose(33) == COMPILED
+    for _ in range(2):
+        chooser.note(chooser.choose(), 1, 5.0)
+    assert chooser.choose(30) == PLAIN and chooser.choose(32) == COMPILED
+
+
+def test_the_steps_to_come_count_at_the_best_steady_pace():
+    chooser = Chooser(Outlook(9 * STEP, [Candidate(PLAIN), Candidate(COMPILED, COST)], ""), True)
+    for pace, is_steady in [(9, False), (9, False), (1, True), (9, True)]:
+        assert chooser.choose(9000) == PLAIN
+        chooser.note(PLAIN, 1, pace * STEP, is_steady)
+    assert chooser.choose(9000) == PLAIN and chooser.choose(11_000) == COMPILED
 
 
 @pytest.mark.parametrize("is_known", [True, False])
@@ -70,11 +80,11 @@ def test_a_long_run_ends_at_the_fastest_form(paces, is_known):
     assert chooser.is_final and "times as fast" in chooser.reason()
 
 
-@pytest.mark.parametrize("is_known, plain_steps", [(True, 0), (False, 10_000)])
+@pytest.mark.parametrize("is_known, plain_steps", [(True, 0), (False, 20_000)])
 def test_a_run_that_must_repeat_goes_by_the_rule_whatever_the_clock_says(is_known, plain_steps):
     for paces in ([1, 0.4, 0.1], [1, 9, 9]):
-        chooser, taken, _ = play(11_000, paces, times=False, is_known=is_known)
-        assert taken == [PLAIN] * plain_steps + [COMPILED] * (11_000 - plain_steps)
+        chooser, taken, _ = play(21_000, paces, times=False, is_known=is_known)
+        assert taken == [PLAIN] * plain_steps + [COMPILED] * (21_000 - plain_steps)
         assert chooser.reason() == ", by the rule, as its ops are small"
 
 
@@ -94,7 +104,7 @@ def free_compiling(monkeypatch):
 
     def cheap(*arguments, **options):
         found = real(*arguments, **options)
-        cost = 3 * found.step_seconds
+        cost = 1.5 * found.step_seconds
         return found._replace(candidates=[c._replace(cost=cost) for c in found.candidates])
 
     monkeypatch.setattr("multigpu_tf._train.run.tuner.outlook", cheap)

@@ -9,6 +9,7 @@ from multigpu_tf._compile.choose.forms import Candidate, Form, Outlook
 
 _SHARE = 0.1  # of a run, that building and trying forms may cost; no gain is counted on
 _STEPS_AT_RISK = 3  # that the shortest trial loses, if its form is half as fast
+_LEAST_OF_ESTIMATE = 0.5  # a step may take this little of what the rule expects
 # A form has shown its speed after this many turns, or after two that took this long.
 _TURNS, _SECONDS = 9, 1.0
 _TURN_SECONDS = 0.004  # shorter runs are timed together
@@ -50,6 +51,7 @@ class Chooser:
         first, *others = outlook.candidates
         self.best, self._times, self._why = first.form, times, outlook.why
         self._pace = outlook.step_seconds  # of the best form
+        self._least_pace: float | None = None  # that it has shown, once its threads were picked
         self._waiting = [each for each in others if times or each.gain]
         self._first = first.form
         self._trial: _Trial | None = None
@@ -82,9 +84,11 @@ class Chooser:
             return math.inf
         price = self._waiting[0].cost + self._invested
         if not self._times:
-            return max(math.ceil(price / (_SHARE * self._pace) - self._steps - remaining), 0)
+            steps = price / (_SHARE * self._pace * _LEAST_OF_ESTIMATE)
+            return max(math.ceil(steps - self._steps - remaining), 0)
         price += _STEPS_AT_RISK * self._pace
-        return 0 if price <= _SHARE * (self._done + remaining * self._pace) else math.inf
+        seconds = self._done + remaining * (self._least_pace or 0)
+        return 0 if price <= _SHARE * seconds else math.inf
 
     @property
     def is_timing(self) -> bool:
@@ -103,6 +107,8 @@ class Chooser:
             return
         if form == self.best:
             self._done, self._pace = self._done + seconds, seconds / steps
+            if is_steady:
+                self._least_pace = min(self._least_pace or math.inf, self._pace)
         else:
             self._done, self._invested = self._done + seconds - lost, self._invested + lost
         trial = self._trial
