@@ -9,6 +9,7 @@ import multigpu_tf as mg
 from multigpu_tf._compile.passes import xla
 from multigpu_tf._tf import frames, walk
 from tests.core.test_conformance import embedding
+from tests.session.both import nodes_of
 from tests.support import (
     IS_V1,
     assert_same_weights,
@@ -218,3 +219,50 @@ def test_a_position_from_the_data_is_neither_frozen_nor_clamped(monkeypatch, cou
         )
         with pytest.raises(v1.errors.InvalidArgumentError):
             trainer.fit(sess, rows(3), shuffle=False)
+
+
+def bucketed(batch):
+    buckets = v1.cast(batch["age"] / 10, v1.int32)
+    return v1.reduce_mean(v1.square(of_action(batch["x"], buckets)))
+
+
+@pytest.mark.parametrize("way", ["one call", "by device", "session"])
+def test_a_nan_is_cast_to_the_index_that_tensorflow_makes_of_it(monkeypatch, way):
+    monkeypatch.setattr(xla, "_LAUNCH_COST", 1)
+    data = {"x": table(4)["x"], "age": np.array([5, 15, np.nan, 45])}
+    try:
+        train_plainly(bucketed, sgd(), [data])
+        pytest.skip("this CPU casts NaN to 0")
+    except v1.errors.InvalidArgumentError:
+        cpus = ["/cpu:0", "/cpu:1"][: 1 + (way != "one call")]
+    whole = {**data, "age": np.nan_to_num(data["age"])}
+    if way == "session":
+        fed = {name: v1.placeholder(v1.float64, column.shape) for name, column in data.items()}
+        step, sess = sgd(0.1).minimize(bucketed(fed)), mg.Session(devices=cpus, jit=True)
+    else:
+        trainer = mg.Trainer(bucketed, sgd(0.1), data, 4, cpus, jit=True)
+        sess = v1.Session(config=mg.session_config(cpus))
+
+    def trains_compiled(rows):
+        if way != "session":
+            return way in trainer.fit(sess, rows).path
+        nodes = nodes_of(sess, step, {fed[name]: rows[name] for name in rows})
+        return not any("MatMul" in node.op for node in nodes)
+
+    with sess:
+        sess.run(v1.global_variables_initializer())
+        assert trains_compiled(whole)
+        assert_same_weights(mg.get_weights(sess), train_plainly(bucketed, sgd(0.1), [whole]))
+        with pytest.raises(v1.errors.InvalidArgumentError, match="not in"):
+            trains_compiled(data)
+
+
+def test_a_refused_index_leaves_the_loss_scale_alone(tmp_path):
+    data = {"x": table(12)["x"], "age": np.array([5.0] * 11 + [99])}
+    trainer = mg.Trainer(bucketed, sgd(0.1), data, 4, ["/cpu:0"], jit=True, loss_scale="dynamic")
+    with v1.Session(config=mg.session_config(["/cpu:0"])) as sess:
+        sess.run(v1.global_variables_initializer())
+        with pytest.raises(v1.errors.InvalidArgumentError, match="step 3"):
+            trainer.fit(sess, data, shuffle=False, checkpoint_dir=tmp_path)
+    saved = json.loads((tmp_path / "model.ckpt-2.resume.json").read_text())
+    assert saved["loss_scale"] == [2**15, 2]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Iterable, NamedTuple
 
-from multigpu_tf._tf import walk
+import numpy as np
+
+from multigpu_tf._tf import edits, walk
 from multigpu_tf._tf.compat import Operation, Tensor, tf
 from multigpu_tf._tf.devices import is_gpu
 
@@ -25,6 +27,29 @@ class Bounds(NamedTuple):
         what = "a label" if self.op.type == LABELLED else "an index"
         ranges = " x ".join(f"[0, {limit})" for limit in self.limits)
         return f"{what} of {self.op.name!r} is not in {ranges}"
+
+
+def keep_nan_casts(ops: Iterable[Operation]) -> list[Operation]:
+    """Adds ops, and returns them, so that a NaN becomes the integer that this CPU makes of it.
+
+    XLA makes it 0, which would pass for an index.
+    """
+    added = []
+    for op in [op for op in ops if op.type == "Cast" and not is_gpu(op.device)]:
+        (number,), (integer,) = op.inputs, op.outputs
+        if number.dtype.is_floating and integer.dtype in (tf.int32, tf.int64):
+            with np.errstate(invalid="ignore"):
+                usual = tf.make_tensor_proto(np.array(np.nan).astype(integer.dtype.as_numpy_dtype))
+            users, dtype = set(integer.consumers()), integer.dtype
+            with edits.beside(op):
+                is_nan = edits.add_for(op, "IsNan", [number], T=number.dtype)
+                value = edits.add_for(op, "Const", [], [is_nan], value=usual, dtype=dtype)
+                kept = edits.add_for(
+                    op, "SelectV2", [*is_nan.outputs, *value.outputs, integer], T=dtype
+                )
+            edits.redirect(integer, kept.outputs[0], users.__contains__)
+            added += [is_nan, value, kept]
+    return added
 
 
 def of(op: Operation) -> Bounds | None:

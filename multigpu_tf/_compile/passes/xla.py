@@ -174,7 +174,7 @@ def _gaining(
     with_convolutions: bool,
     wanted: Mapping[Operation, int] = {},
 ) -> list[list[Operation]]:
-    """The stretches that are large enough to repay the launch of a call."""
+    """The stretches that are large enough to repay the launch of a call, ready to be compiled."""
     left_out = left_out | _sent_ahead(needed)
 
     def is_wanted(op: Operation) -> bool:
@@ -183,7 +183,11 @@ def _gaining(
         return is_fit and op not in left_out and (with_convolutions or not is_slow)
 
     found = [_without_shared_reads(each, needed) for each in _stretches(needed, is_wanted, wanted)]
-    return [stretch for stretch in found if sum(map(_cost, stretch)) >= _LAUNCH_COST]
+    found = [stretch for stretch in found if sum(map(_cost, stretch)) >= _LAUNCH_COST]
+    for stretch in found:
+        stretch += bounds.keep_nan_casts(stretch)
+        needed.update(stretch)
+    return found
 
 
 def _compile(

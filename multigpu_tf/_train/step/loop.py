@@ -75,11 +75,11 @@ class Loop:
         in_body = {op for op in self.ops if op.type != "NextIteration" and frames.in_loop(op)}
         before = walk.ancestors([self._judged], in_body.__contains__)
         own = [op for op in self.ops if op in before and roles.of(op) is not Role.INPUT]
-        checks = list(filter(None, map(bounds.of, own)))
-        xla.require_whole_loop(self.ops, self.results, device, {each.op for each in checks})
+        xla.require_whole_loop(self.ops, self.results, device, set(filter(bounds.of, own)))
+        self.ops += bounds.keep_nan_casts(self.ops)
         with walk.recording_ops() as added, edits.beside(self._judged.op):
             record = self._judged
-            for check in reversed(checks):  # the first to fail is the cause
+            for check in filter(None, map(bounds.of, reversed(own))):  # the first is the cause
                 record = records.refused_unless(check.hold(), check.op, record)
         edits.redirect(self._judged, record, set(self.ops).__contains__)
         self.results = xla.compile_loop([*self.ops, *added], self.results, device)

@@ -48,16 +48,16 @@ def is_good(record: Tensor) -> Tensor:
 
 
 def refused_unless(condition: Tensor, op: Operation, record: Tensor) -> Tensor:
-    """``record``; or a bad one that names ``op``, behind a norm that no gradient has."""
+    """``record``; or a bad one that names ``op``, by a negative number in the norm's place."""
     refusal = np.zeros(record.shape.as_list())
-    refusal[[HALF_SQUARED_NORM, LOSS]] = -np.inf, compat.op_number(op)
+    refusal[[HALF_SQUARED_NORM, LOSS]] = -compat.op_number(op), np.nan
     return tf.where_v2(condition, record, refusal)
 
 
 def refusing_op(record: np.ndarray, graph: Graph) -> Operation | None:
-    if record[HALF_SQUARED_NORM] != -np.inf:
-        return None
-    return next(op for op in graph.get_operations() if compat.op_number(op) == record[LOSS])
+    number = -record[HALF_SQUARED_NORM]
+    ops = graph.get_operations() if number > 0 else []
+    return next((op for op in ops if compat.op_number(op) == number), None)
 
 
 def unpack(

@@ -9,7 +9,7 @@ from multigpu_tf._reduce import slices
 from multigpu_tf._reduce.slices import Gradient
 from multigpu_tf._tf.cells import Cell
 from multigpu_tf._tf.compat import Operation, Tensor, tf
-from multigpu_tf._train.step import guard
+from multigpu_tf._train.step import guard, records
 
 INITIAL = 2.0**15
 LOWEST, HIGHEST = 1.0, 2.0**24
@@ -37,7 +37,7 @@ class FixedScale:
         """The scale for the step's record: 0 unless an overflow can lower it."""
         return tf.zeros_like(like)
 
-    def adjusted(self, record: Tensor, good: Tensor, loss: Tensor) -> Tensor:
+    def adjusted(self, record: Tensor, good: Tensor) -> Tensor:
         """``record``, once the scale has learnt from this step."""
         return record
 
@@ -54,7 +54,7 @@ class DynamicScale(FixedScale):
     def reported(self, like: Tensor) -> Tensor:
         return self.factor
 
-    def adjusted(self, record: Tensor, good: Tensor, loss: Tensor) -> Tensor:
+    def adjusted(self, record: Tensor, good: Tensor) -> Tensor:
         scale, streak = self.factor, self._streak
         grown = tf.where(
             streak + 1 >= GROWTH_PERIOD,
@@ -62,9 +62,8 @@ class DynamicScale(FixedScale):
             tf.stack([scale, streak + 1]),
         )
         # Keep the scale if the loss itself is not finite: scaling did not cause that.
-        shrunk = tf.where(
-            tf.is_finite(loss), tf.stack([tf.maximum(scale / 2, LOWEST), 0.0]), self.state
-        )
+        has_loss = tf.is_finite(record[records.LOSS])
+        shrunk = tf.where(has_loss, tf.stack([tf.maximum(scale / 2, LOWEST), 0.0]), self.state)
         return guard.after([self._cell.assign(tf.where(good, grown, shrunk))], record)
 
 

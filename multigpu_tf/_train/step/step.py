@@ -188,7 +188,7 @@ class Step:
                 with tf.control_dependencies([verdict.no]):
                     skipped = guard.after(undo.skipped(undone), verdict.no)
                     skipped = application.retreat(skipped, loss)
-                record = self.scale.adjusted(guard.either(skipped, applied), good, loss)
+                record = self.scale.adjusted(guard.either(skipped, applied), good)
                 self.record, self.good = self.accumulator.finish(record, good, updates)
         self.handles_overflow = application.handles_overflow
 
