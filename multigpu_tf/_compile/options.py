@@ -16,6 +16,7 @@ class Passes(NamedTuple):
     precision: str = "float32"
     jit: bool = False
     with_convolutions: bool = False  # whether `jit` takes those on a CPU too
+    with_variables: bool = True  # whether compiled calls may read and update them
 
     def change(self, ops: Iterable[Operation], keys_noise: bool) -> bool:
         """Whether there is work for the compiler in ops that are already where they should be."""

@@ -50,6 +50,7 @@ class Workshop(NamedTuple):
     settings: Settings
     lock: threading.RLock  # also keeps half-built ops from reaching the session
     plans: list[Plan]
+    training_threads: set[int]
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
@@ -243,6 +244,8 @@ class Kind:
         shop, variables = self.shop, self.shop.variables
         if towers < len(variables.devices):
             variables = Variables(variables.devices[:towers])
+        # A call writes a variable back whole, which would undo other threads' updates meanwhile.
+        passes = passes._replace(with_variables=len(shop.training_threads) < 2)
         return spreading.build(survey, rows, variables, shop.peers, passes, shop.mark, only_static)
 
 

@@ -51,7 +51,7 @@ class Router:
         self._variables, self._align = placing.Spread(devices), align
         lock, self._thread = threading.RLock(), threading.get_ident()
         self._shop = Workshop(
-            sess, self.mirror, self._variables, self._peers, self._settings, lock, self.plans
+            sess, self.mirror, self._variables, self._peers, self._settings, lock, self.plans, set()
         )
 
     def route(self, run: Run) -> Route:
@@ -83,6 +83,8 @@ class Router:
             case = self._new_case(run, key, cases, shapes)
         elif self._unrepeated:
             self._unrepeated.discard(key)
+        if case.kind.survey.trains:
+            self._shop.training_threads.add(threading.get_ident())
         started, checker = time.perf_counter(), None
         if self._checks and case.version.plan is not None:
             checker = self._checks.pop(case.kind, None)

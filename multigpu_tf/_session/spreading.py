@@ -172,6 +172,7 @@ def build(
             feeds=feeds,
             changes=[mark],
             only_static=only_static,
+            runs_here=peers.is_alone,
         )
         _supply(partition, inputs, feeds, variables.home, peers)
         results = partition.compute([survey.elements], paces=True, is_last=True)

@@ -1,13 +1,28 @@
 """A run that is often repeated gets a form of its own, with the same results."""
 
+import concurrent.futures
+import functools
+
 import numpy as np
 import pytest
 
 import multigpu_tf as mg
 from multigpu_tf._compile.choose import towers
+from multigpu_tf._compile.passes import xla
+from multigpu_tf._tf import compat
 from tests.core.test_choosing import free_compiling  # noqa: F401
 from tests.partition.oracle import control_flow, normal
-from tests.session.both import F64, TOWERS, fed, model, on_both, spreading, started, training
+from tests.session.both import (
+    F64,
+    TOWERS,
+    fed,
+    model,
+    nodes_of,
+    on_both,
+    spreading,
+    started,
+    training,
+)
 from tests.support import IS_V1, sgd, v1, weight
 
 pytestmark = pytest.mark.usefixtures("graph", "free_compiling")
@@ -53,6 +68,33 @@ def test_the_fast_form_gives_the_plain_programs_values(first, count):
     assert (
         "fixed shapes" if first is with_a_loop else FAST
     ) in plan.choice and plan.towers == count
+
+
+@pytest.mark.skipif(IS_V1 or compat.device_count("GPU") > 0, reason="needs XLA, and no GPU")
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("has_second_thread", [False, True])
+def test_the_update_is_compiled_too_unless_several_threads_train(
+    monkeypatch, count, has_second_thread
+):
+    monkeypatch.setattr(xla, "_LAUNCH_COST", 10)
+    updates = []
+
+    def program(open_session):
+        v1.set_random_seed(1)
+        x, y = v1.placeholder(F64, [None, 3], "x"), v1.placeholder(F64, [None], "y")
+        for layer in range(3):
+            x = v1.tanh(x @ weight(f"layer{layer}", [3, 3]))
+        loss = model(x, y)
+        step, sess = v1.train.AdamOptimizer(0.01).minimize(loss), started(open_session())
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            first = functools.partial(sess.run, [loss, step], fed(7))
+            pool.submit(first).result() if has_second_thread else first()
+        losses = [sess.run([loss, step], fed(7))[0] for _ in range(RUNS)]
+        updates.append(any("ApplyAdam" in node.op for node in nodes_of(sess, [loss, step], fed(7))))
+        return losses, sess
+
+    assert FAST in on_both(program, share=-1, towers=count).plans[0].choice
+    assert updates == [True, has_second_thread]
 
 
 def test_only_a_few_shapes_get_a_form_of_their_own():

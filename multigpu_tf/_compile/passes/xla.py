@@ -107,13 +107,20 @@ class Compiler:
         passes: whether to compile other ops too, and which.
         hands_on: whether a call returns its inner tensors, for a later backward pass. Otherwise
             that pass computes them again.
+        runs_here: whether only this process will run the ops.
     """
 
     def __init__(
-        self, must_compile: set[Operation], passes: Passes, is_regular: bool, hands_on: bool
+        self,
+        must_compile: set[Operation],
+        passes: Passes,
+        is_regular: bool,
+        hands_on: bool,
+        runs_here: bool,
     ) -> None:
         self._must_compile, self._jit, self._is_regular = must_compile, passes.jit, is_regular
         self._with_convolutions = passes.with_convolutions
+        self._with_variables, self._runs_here = passes.with_variables, runs_here
         self.calls = 0  # that `passes` have led to
         self._handed_on: dict[str, Tensor] | None = {} if hands_on else None
         self._replaced: set[Operation] = set()
@@ -150,6 +157,10 @@ class Compiler:
                 wanted = {**wanted, call: wanted[stretch[0]]}
             # No verdict follows here, so the NaN from a bad label would reach the weights.
             left_out = {*ends, *(op for op in needed if _has_unchecked_labels(op, needed))}
+            if not self._with_variables:
+                left_out.update(op for op in needed if op.type in xla_ops.VARIABLE_ACCESS)
+            elif self._runs_here:
+                _name_default_device(needed)
             stretches = _gaining(
                 needed, left_out, not self._is_regular, self._with_convolutions, wanted
             )
@@ -158,6 +169,24 @@ class Compiler:
             _compile(needed, stretches, self._handed_on)
         self._replaced |= forced
         return results
+
+
+def _name_default_device(ops: Iterable[Operation]) -> None:
+    """Lets the reads and updates of variables that name no device be compiled too."""
+    for op in ops:
+        is_access = op.type in xla_ops.VARIABLE_ACCESS and not op.device
+        variable = walk.variable_behind(op.inputs[0]) if is_access else None
+        if variable is not None:
+            compat.set_device(op, _home_of(variable))
+
+
+def _home_of(variable: Operation) -> str:
+    """Nothing if that is up to TensorFlow, which may take a variable off a GPU for one kernel."""
+    if variable.device or compat.device_count("GPU"):
+        return _device_of(variable, "")
+    first = device_names.canonical("/cpu:0")
+    is_there = all(_device_of(user, first) == first for user in walk.users_of(variable))
+    return first if is_there else ""
 
 
 def _passed_on(result: Tensor | Operation) -> Tensor | Operation:
@@ -264,7 +293,7 @@ def _can_compile(op: Operation) -> bool:
         return False
     if op.type in xla_ops.VARIABLE_ACCESS:
         variable = walk.variable_behind(op.inputs[0])
-        if variable is None or _device_of(variable, "") != _device_of(op, "") or not _is_static(op):
+        if variable is None or _home_of(variable) != _device_of(op, "") or not _is_static(op):
             return False
     elif _unpacks_rows(op):  # a call would take an int32 column in host memory
         return True
