@@ -86,7 +86,7 @@ class InOurSession(Unported):
         return mg.Session(devices=towers)
 
     def settle(self) -> None:
-        settle_session(self.sess, lambda: self.train(1))
+        settle_session(self.sess, lambda: self.train(1), SETTLING_SECONDS)
 
     def choice(self) -> str:
         return self.sess.plans[-1].choice if self.sess.plans else ""
@@ -96,8 +96,8 @@ def _is_open(choice: str) -> bool:
     return "still being timed" in choice or "so far" in choice
 
 
-def settle_session(sess: mg.Session, train: Callable[[], None]) -> None:
-    deadline = time.monotonic() + SETTLING_SECONDS
+def settle_session(sess: mg.Session, train: Callable[[], None], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         train()
         # Forms that the rule expects nothing of are tried only after minutes.

@@ -22,6 +22,7 @@ from ._processes import Skipped
 from ._runner import v1
 
 Model = Tuple[tf.Tensor, Dict[tf.Tensor, np.ndarray]]  # its loss, and a batch
+_SETTLING_SECONDS = 150  # a session compiles only once it has run ten times as long as that takes
 _RANDOM = np.random.RandomState(0)
 
 
@@ -133,7 +134,7 @@ class Program:
             self._step()
         if not isinstance(self._sess, mg.Session):
             return ""
-        settle_session(self._sess, self._step)
+        settle_session(self._sess, self._step, _SETTLING_SECONDS)
         if not self._sess.plans or self._sess.plans[-1].towers != self._towers:
             raise RuntimeError(f"the step was not spread over {self._towers} towers")
         return self._sess.plans[-1].choice

@@ -57,6 +57,15 @@ def test_a_form_that_cost_more_than_expected_puts_the_next_off():
     assert 40_000 < taken.index(ALL_COMPILED) < 41_000
 
 
+@pytest.mark.parametrize("remaining, first", [(2000, forms.FIXED), (20_000, COMPILED)])
+def test_a_cheap_form_comes_first_while_the_favourite_is_too_dear(remaining, first):
+    others = [Candidate(COMPILED, COST, 0.6), Candidate(forms.FIXED, COST / 10)]
+    chooser = Chooser(Outlook(STEP, [Candidate(PLAIN), *others], ""), True)
+    for _ in range(2):
+        chooser.note(chooser.choose(), 1, STEP)
+    assert chooser.choose(remaining) == first
+
+
 def test_long_steps_are_not_risked_in_a_short_run():
     chooser = Chooser(Outlook(5.0, [Candidate(PLAIN), Candidate(COMPILED, COST)], ""), True)
     for _ in range(2):

@@ -68,8 +68,10 @@ class Chooser:
 
     def choose(self, remaining: float = 0) -> Form:
         """``remaining`` counts the steps that are known to follow."""
-        if self._trial is None and self._waiting and not self.steps_to_change(remaining):
-            candidate = self._waiting.pop(0)
+        due = (each for each in self._waiting if not self._steps_before(each, remaining))
+        candidate = next(due, None) if self._trial is None else None
+        if candidate is not None:  # a cheap form need not wait for a dearer favourite
+            self._waiting.remove(candidate)
             self._invested += candidate.cost
             self._paid[candidate.form] = candidate.cost
             if self._times:
@@ -78,11 +80,13 @@ class Chooser:
                 self.best, self._waiting = candidate.form, []
         return self.best if self._trial is None else self._trial.forms[self._trial.turn]
 
-    def steps_to_change(self, remaining: float = 0) -> float:
+    def steps_to_change(self) -> float:
         """A run that stops there makes the change at the same step each time."""
-        if not self._waiting or self._trial is not None:
-            return math.inf
-        price = self._waiting[0].cost + self._invested
+        waiting = self._waiting if self._trial is None else []
+        return min((self._steps_before(each, 0) for each in waiting), default=math.inf)
+
+    def _steps_before(self, candidate: Candidate, remaining: float) -> float:
+        price = candidate.cost + self._invested
         if not self._times:
             steps = price / (_SHARE * self._pace * _LEAST_OF_ESTIMATE)
             return max(math.ceil(steps - self._steps - remaining), 0)
