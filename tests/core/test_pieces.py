@@ -148,7 +148,7 @@ def test_accumulation_weighs_its_batches_and_starts_again():
 def test_the_dynamic_scale_answers_overflow_but_not_a_bad_loss():
     scale = scaling.DynamicScale()
     good, loss = v1.placeholder(v1.bool, []), v1.placeholder(v1.float32, [])
-    step = scale.adjusted(v1.constant(0), good, loss)
+    step = scale.adjusted(v1.stack([0.0, loss]), good)
     with session(1) as sess:
         sess.run(scale.load, {scale.new_state: [8, scaling.GROWTH_PERIOD - 2]})
         states = []

@@ -114,7 +114,9 @@ def test_the_step_runs_nothing_and_the_run_builds_nothing():
 
     assert users(r"\.run\(|\bSession\b[^.]", folder("_train/step")) == set()
     # Of TensorFlow's functions, these few build no op.
-    harmless = r"io\.|train\.\w*checkpoint|Event|Summary|RunMeta|TensorShape|as_dtype|make_"
+    harmless = (
+        r"errors\.|io\.|train\.\w*checkpoint|Event|Summary|RunMeta|TensorShape|as_dtype|make_"
+    )
     building = rf"\btf\.(?!{harmless})[\w.]+\("
     assert users(building, folder("_train/run") + folder("_train/saving")) == set()
 

@@ -86,6 +86,8 @@ class Chooser:
         return min((self._steps_before(each, 0) for each in waiting), default=math.inf)
 
     def _steps_before(self, candidate: Candidate, remaining: float) -> float:
+        if not candidate.cost:  # it was asked for
+            return 0
         price = candidate.cost + self._invested
         if not self._times:
             steps = price / (_SHARE * self._pace * _LEAST_OF_ESTIMATE)

@@ -176,8 +176,9 @@ def _name_default_device(ops: Iterable[Operation]) -> None:
     for op in ops:
         is_access = op.type in xla_ops.VARIABLE_ACCESS and not op.device
         variable = walk.variable_behind(op.inputs[0]) if is_access else None
-        if variable is not None:
-            compat.set_device(op, _home_of(variable))
+        home = "" if variable is None else _home_of(variable)
+        if home:
+            edits.move({op: home}, [])
 
 
 def _home_of(variable: Operation) -> str:
