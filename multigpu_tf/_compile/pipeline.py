@@ -49,7 +49,7 @@ class Partition:
         will_differentiate: whether a later request is likely to be a backward pass.
         feeds: as for ``Reader``, and so is ``inner``.
         only_static: whether ``jit`` should leave out every op whose shapes may change.
-        runs_here: whether only this process will run the ops, on the devices that it has.
+        places_updates: as for ``Compiler``; only for ops that no other process will run.
 
     Attributes:
         ops: all that it has built.
@@ -74,7 +74,7 @@ class Partition:
         feeds: Mapping[str, tf.TensorShape] | None = None,
         inner: Container[str] = (),
         only_static: bool = False,
-        runs_here: bool = False,
+        places_updates: bool = False,
     ) -> None:
         self.graph, self.devices = tf.get_default_graph(), variables.devices
         self._is_placed = is_placed or (len(variables.devices) == 1 and peers.is_alone)
@@ -106,7 +106,7 @@ class Partition:
             for t, axis in inputs
         )
         self._xla = Compiler(
-            self._emitter.must_compile, passes, is_regular, will_differentiate, runs_here
+            self._emitter.must_compile, passes, is_regular, will_differentiate, places_updates
         )
 
     @property

@@ -18,7 +18,7 @@ from multigpu_tf._compile.rules.indexing import LOOKUPS
 from multigpu_tf._reduce.peers import Peers
 from multigpu_tf._reduce.placement import Variables
 from multigpu_tf._session import ranks
-from multigpu_tf._tf import compat, edits, roles, walk
+from multigpu_tf._tf import compat, edits, roles, threads, walk
 from multigpu_tf._tf.compat import Operation, Tensor, tf
 from multigpu_tf._tf.devices import host_of
 from multigpu_tf._tf.sessions import Run
@@ -163,6 +163,8 @@ def build(
 ) -> Built:
     inputs, feeds, graph = survey.with_other_feeds(rows), survey.feeds(), tf.get_default_graph()
     count = compat.op_count(graph)
+    # TensorFlow's update kernels beat XLA's on one thread. With more, they wake those for little.
+    shares_ops = not threads.one_is_best(len(variables.devices))
     try:
         partition = Partition(
             inputs,
@@ -172,7 +174,7 @@ def build(
             feeds=feeds,
             changes=[mark],
             only_static=only_static,
-            runs_here=peers.is_alone,
+            places_updates=peers.is_alone and shares_ops,
         )
         _supply(partition, inputs, feeds, variables.home, peers)
         results = partition.compute([survey.elements], paces=True, is_last=True)

@@ -9,7 +9,7 @@ import pytest
 import multigpu_tf as mg
 from multigpu_tf._compile.choose import towers
 from multigpu_tf._compile.passes import xla
-from multigpu_tf._tf import compat
+from multigpu_tf._tf import compat, threads
 from tests.core.test_choosing import free_compiling  # noqa: F401
 from tests.partition.oracle import control_flow, normal
 from tests.session.both import (
@@ -77,6 +77,7 @@ def test_the_update_is_compiled_too_unless_several_threads_train(
     monkeypatch, count, has_second_thread
 ):
     monkeypatch.setattr(xla, "_LAUNCH_COST", 10)
+    monkeypatch.setattr(threads, "one_is_best", lambda *_: False)
     updates = []
 
     def program(open_session):

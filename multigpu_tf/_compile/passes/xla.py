@@ -107,7 +107,7 @@ class Compiler:
         passes: whether to compile other ops too, and which.
         hands_on: whether a call returns its inner tensors, for a later backward pass. Otherwise
             that pass computes them again.
-        runs_here: whether only this process will run the ops.
+        places_updates: whether to compile the updates of variables that name no device.
     """
 
     def __init__(
@@ -116,11 +116,11 @@ class Compiler:
         passes: Passes,
         is_regular: bool,
         hands_on: bool,
-        runs_here: bool,
+        places_updates: bool,
     ) -> None:
         self._must_compile, self._jit, self._is_regular = must_compile, passes.jit, is_regular
         self._with_convolutions = passes.with_convolutions
-        self._with_variables, self._runs_here = passes.with_variables, runs_here
+        self._with_variables, self._places_updates = passes.with_variables, places_updates
         self.calls = 0  # that `passes` have led to
         self._handed_on: dict[str, Tensor] | None = {} if hands_on else None
         self._replaced: set[Operation] = set()
@@ -159,7 +159,7 @@ class Compiler:
             left_out = {*ends, *(op for op in needed if _has_unchecked_labels(op, needed))}
             if not self._with_variables:
                 left_out.update(op for op in needed if op.type in xla_ops.VARIABLE_ACCESS)
-            elif self._runs_here:
+            elif self._places_updates:
                 _name_default_device(needed)
             stretches = _gaining(
                 needed, left_out, not self._is_regular, self._with_convolutions, wanted
