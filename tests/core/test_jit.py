@@ -163,14 +163,14 @@ def test_a_lookup_is_compiled_with_the_loop_and_refuses_what_tensorflow_does(loo
     def rows(odd):
         return {"x": table(16)["x"], "ids": np.int32([0, 4, 2, 2, 1, 3, 0, 0, 4, odd, *[1] * 6])}
 
-    def fit(odd):
-        data = (
-            v1.data.Dataset.from_tensor_slices(rows(odd)).batch(4) if way != "arrays" else rows(odd)
-        )
-        return trainer.fit(sess, data, shuffle=False)
+    def data(odd):
+        own = rows(odd)
+        return own if way == "arrays" else v1.data.Dataset.from_tensor_slices(own).batch(4)
 
-    example = rows(0) if way == "arrays" else v1.data.Dataset.from_tensor_slices(rows(0)).batch(4)
-    trainer = mg.Trainer(tower, sgd(0.1), example, 4, ["/cpu:0"], jit=True, skip_nonfinite=True)
+    def fit(odd):
+        return trainer.fit(sess, data(odd), shuffle=False)
+
+    trainer = mg.Trainer(tower, sgd(0.1), data(0), 4, ["/cpu:0"], jit=True, skip_nonfinite=True)
     with v1.Session(config=mg.session_config(["/cpu:0"])) as sess:
         sess.run(v1.global_variables_initializer())
         assert "compiled as one call" in fit(3).path

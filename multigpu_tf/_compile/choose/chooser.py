@@ -56,7 +56,7 @@ class Chooser:
         self._first = first.form
         self._trial: _Trial | None = None
         self._done = self._invested = 0.0  # seconds
-        self._paid: dict[Form, float] = {}  # ahead of their first run
+        self._costs = {each.form: each.cost for each in others}  # as the rule expects them
         self._steps = 0.0
         self._warm: set[Form] = set()
         self._margin: float | None = None  # over the next best form, if that was measured
@@ -73,7 +73,6 @@ class Chooser:
         if candidate is not None:  # a cheap form need not wait for a dearer favourite
             self._waiting.remove(candidate)
             self._invested += candidate.cost
-            self._paid[candidate.form] = candidate.cost
             if self._times:
                 self._trial = _Trial(self.best, candidate)
             else:
@@ -109,7 +108,7 @@ class Chooser:
             return
         lost = seconds - steps * self._pace
         if is_first:  # it has compiled, which may have taken longer than the rule expected
-            self._invested += max(lost - self._paid.get(form, math.inf), 0)
+            self._invested += max(lost - self._costs.get(form, math.inf), 0)
             return
         if form == self.best:
             self._done, self._pace = self._done + seconds, seconds / steps

@@ -58,7 +58,8 @@ class ResidentStepper(Stepper):
             count, trace = self._next_run(full * (1 + context.epochs_ahead()) - first)
             if not count:
                 break
-            later = [self._order(epoch + n) for n in range(1, -(-(first + count) // full))]
+            epochs = order.batch_count(first + count, full)
+            later = [self._order(epoch + n) for n in range(1, epochs)]
             plan = np.concatenate([rows[first * size : (first + count) * size], *later])
             plan = plan[: count * size].reshape(-1, size)
             yield self._run(self._program.resident.with_fillers(plan), trace)
